@@ -1,0 +1,1 @@
+"""A server for local LLMs that never evaluates a prompt token twice."""

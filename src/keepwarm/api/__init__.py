@@ -1,0 +1,1 @@
+"""HTTP: one thin translation per protocol."""

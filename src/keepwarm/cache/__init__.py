@@ -1,0 +1,1 @@
+"""The prefix tree, placement and eviction. It has no engine, I/O or clock of its own."""

@@ -1,0 +1,1 @@
+"""Conversations to prompts, and generated text to reply events."""

@@ -1,0 +1,60 @@
+"""The one conversation model that every protocol translates to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON Schema
+    cache_ttl: float | None = None  # a cache_control mark after this tool, in seconds
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON text, as the client sent it; it may be malformed
+    id: str = ""  # pairs the call with its result, and stays out of the prompt
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A cache_control mark. At the end of the content, it covers the whole message."""
+
+    offset: int  # characters of the content before it
+    ttl: float
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    marks: tuple[Mark, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None  # with "required": the one tool to call
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A final assistant message with no tool calls is continued, not answered."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    output_schema: Mapping[str, Any] | None = None  # the answer is JSON that fits this JSON Schema
+    thinking: bool | None = None  # None: the template's default
+    reasoning_effort: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Generated text to reply events: reasoning, content and tool calls."""

@@ -1,0 +1,54 @@
+"""A loaded GGUF model."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from keepwarm.engine.log import engine_errors
+from keepwarm.engine.params import model_params
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.errors import SetupError
+from keepwarm.settings import EngineSettings
+
+ENGINE_VERSION: str = llama_cpp.__version__
+
+
+class Model:
+    def __init__(self, path: Path, settings: EngineSettings, *, vocabulary_only: bool = False) -> None:
+        if not path.is_file():
+            raise SetupError(f"there is no model file at {path}")
+        llama_cpp.llama_backend_init()
+        params = model_params(settings)
+        params.vocab_only = vocabulary_only
+        with engine_errors() as errors:
+            pointer = llama_cpp.llama_model_load_from_file(bytes(path), params)
+        if not pointer:
+            raise SetupError(
+                f"{path} is not a usable GGUF model: {errors[0] if errors else 'no reason given'}"
+            )
+        self.path, self.pointer = path, pointer
+        vocabulary = llama_cpp.llama_model_get_vocab(pointer)
+        assert vocabulary is not None
+        self.vocabulary = Vocabulary(vocabulary)
+        self.metadata = {
+            self._text(llama_cpp.llama_model_meta_key_by_index, index): self._text(
+                llama_cpp.llama_model_meta_val_str_by_index, index
+            )
+            for index in range(llama_cpp.llama_model_meta_count(pointer))
+        }
+        self.trained_context: int = llama_cpp.llama_model_n_ctx_train(pointer)
+        self.parameters: int = llama_cpp.llama_model_n_params(pointer)
+        self.size: int = llama_cpp.llama_model_size(pointer)
+        self.window: int = llama_cpp.llama_model_n_swa(pointer)
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.pointer)
+
+    def _text(self, read: Callable[..., Any], index: int) -> str:
+        size = read(self.pointer, index, None, 0) + 1
+        buffer = ctypes.create_string_buffer(size)
+        read(self.pointer, index, buffer, size)
+        return buffer.value.decode("utf-8", "replace")

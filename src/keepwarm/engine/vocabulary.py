@@ -1,0 +1,71 @@
+"""The model's tokenizer. Safe to use from any thread."""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cached_property
+
+import llama_cpp
+
+from keepwarm.errors import InvalidRequest
+from keepwarm.prompt import Tokens, as_tokens
+
+_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class Vocabulary:
+    def __init__(self, pointer: llama_cpp.llama_vocab_p) -> None:
+        self.pointer = pointer
+        self.size: int = llama_cpp.llama_vocab_n_tokens(pointer)
+        self.bos = self._known(llama_cpp.llama_vocab_bos(pointer))
+        self.eos = self._known(llama_cpp.llama_vocab_eos(pointer))
+        self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(pointer)
+        self._pieces: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> Tokens:
+        """`add_special` adds the model's start token; `parse_special` reads control tokens in the text."""
+        data = text.encode("utf-8", "replace")
+        room = len(data) + 8
+        while True:
+            buffer = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(
+                self.pointer, data, len(data), buffer, room, add_special, parse_special
+            )
+            if count >= 0:
+                tokens = as_tokens()
+                tokens.frombytes(ctypes.string_at(buffer, count * tokens.itemsize))
+                return tokens
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. Control tokens are spelled out."""
+        if (piece := self._pieces.get(token)) is None:
+            self.check((token,))
+            length = -llama_cpp.llama_token_to_piece(self.pointer, token, b"", 0, 0, True)
+            buffer = ctypes.create_string_buffer(length)
+            llama_cpp.llama_token_to_piece(self.pointer, token, buffer, length, 0, True)
+            piece = self._pieces[token] = buffer.raw
+        return piece
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode("utf-8", "replace")
+
+    def check(self, tokens: Iterable[int]) -> None:
+        """The engine aborts on an id outside the vocabulary."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise InvalidRequest(f"token id {token} is out of range: ids run from 0 to {self.size - 1}")
+
+    @cached_property
+    def controls(self) -> frozenset[int]:
+        """The tokens that only `parse_special` produces."""
+        attributes = llama_cpp.llama_vocab_get_attr
+        return frozenset(token for token in range(self.size) if attributes(self.pointer, token) & _CONTROL)
+
+    @cached_property
+    def enders(self) -> frozenset[int]:
+        """The tokens that end a generation."""
+        ends = llama_cpp.llama_vocab_is_eog
+        return frozenset(token for token in range(self.size) if ends(self.pointer, token))
+
+    def _known(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None

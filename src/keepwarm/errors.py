@@ -1,0 +1,36 @@
+"""Failures that a user can act on. Their messages are shown as they are."""
+
+
+class KeepwarmError(Exception):
+    """The base of every expected failure."""
+
+
+class SetupError(KeepwarmError):
+    """A flag, file or model that a command cannot work with."""
+
+
+class InvalidRequest(KeepwarmError):
+    """The client's mistake."""
+
+
+class ContextOverflow(InvalidRequest):
+    def __init__(self, tokens: int, maximum: int) -> None:
+        # Agent clients match this wording to start compacting.
+        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+        self.tokens, self.maximum = tokens, maximum
+
+
+class QueueFull(KeepwarmError):
+    """Too many requests are waiting; the client should retry later."""
+
+
+class ShuttingDown(KeepwarmError):
+    """The server is stopping and takes no more work."""
+
+
+class EngineFailure(KeepwarmError):
+    """A decode, restore or allocation failed inside the engine."""
+
+
+class PoolFull(EngineFailure):
+    """The engine's token pool has no room for this step."""

@@ -1,0 +1,1 @@
+"""The scheduler: admission, batches, sampling, stops and idle work."""

@@ -1,0 +1,82 @@
+"""Everything that configures a server, as plain data."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. Names and defaults are llama-server's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None  # None: a new one each time
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    context: int | None = None  # tokens in the one pool; 0: the model's own; None: what fits memory
+    parallel: int = 4
+    threads: int | None = None
+    batch: int = 2048
+    ubatch: int = 512
+    gpu_layers: int = -1
+    flash_attention: Literal["auto", "on", "off"] = "auto"
+    key_type: str = "f16"
+    value_type: str = "f16"
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    ram: int | None = 8192 * MIB  # bytes; None: no limit
+    disk: int | None = None  # bytes; None: a share of the free space
+    folder: Path | None = None  # None: under the user's cache folder
+    max_checkpoints: int | None = None
+    max_shared_prefixes: int | None = None
+    min_reuse_tokens: int = 0
+    min_reuse_fraction: float = 0.0
+    idle_prefill: bool = True
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    template: str | None = None  # Jinja source; None: the model's own
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_date: datetime.date | None = None
+    sort_tools: bool = False
+    reply_format: str | None = None  # None: detected from the template
+    reasoning_format: Literal["auto", "none"] = "auto"  # "none" leaves reasoning in the content
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Path  # a local GGUF file; the first part, if it is split
+    alias: str | None = None
+    engine: EngineSettings = EngineSettings()
+    cache: CacheSettings = CacheSettings()
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    http: HttpSettings = HttpSettings()
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Sampling fields that flags have set
+    max_tokens: int | None = None  # for requests that name none
+    max_queue: int = 256
