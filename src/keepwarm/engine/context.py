@@ -1,0 +1,137 @@
+"""The engine's pool of sequences: decoding, and the raw calls on their state. For one thread only."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import llama_cpp
+import numpy as np
+
+from keepwarm.engine.constraint import Logits
+from keepwarm.engine.log import engine_errors
+from keepwarm.engine.model import Model
+from keepwarm.engine.params import context_params
+from keepwarm.errors import EngineFailure, PoolFull, SetupError
+from keepwarm.prompt import Tokens
+from keepwarm.settings import EngineSettings
+
+_NO_ROOM = 1
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+
+class Chunk(NamedTuple):
+    """Tokens that continue one sequence from `position`."""
+
+    sequence: int
+    position: int
+    tokens: Tokens
+    wants_logits: bool
+
+
+class Context:
+    def __init__(self, model: Model, settings: EngineSettings, tokens: int) -> None:
+        if llama_cpp.llama_model_has_encoder(model.pointer) or llama_cpp.llama_model_is_diffusion(
+            model.pointer
+        ):
+            raise SetupError(f"{model.path} is an encoder or diffusion model; only causal models are served")
+        params = context_params(settings, tokens)
+        params.n_outputs_max = min(params.n_seq_max, params.n_batch)
+        with engine_errors() as errors:
+            pointer = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not pointer:
+            raise SetupError(f"cannot create a context of {tokens} tokens: {'; '.join(errors[:2])}")
+        memory = llama_cpp.llama_get_memory(pointer)
+        if not memory:
+            llama_cpp.llama_free(pointer)
+            raise SetupError(f"{model.path} keeps no state between tokens; only causal models are served")
+        self.model, self._pointer, self._memory = model, pointer, memory
+        self.size: int = llama_cpp.llama_n_ctx(pointer)
+        self.batch_size: int = llama_cpp.llama_n_ubatch(pointer)
+        self.sequences = settings.parallel
+        self.scratch = settings.parallel
+
+        self._batch = batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)
+        self._tokens, self._positions, self._outputs, counts = (
+            np.ctypeslib.as_array(field, (self.batch_size,))  # type: ignore[arg-type]
+            for field in (batch.token, batch.pos, batch.logits, batch.n_seq_id)
+        )
+        counts[:] = 1
+        self._owners = [batch.seq_id[index] for index in range(self.batch_size)]
+        self._logits_type = ctypes.c_float * model.vocabulary.size
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._pointer)
+
+    def decode(self, chunks: Sequence[Chunk]) -> list[Logits | None]:
+        """The logits, where wanted, are views that the next decode overwrites.
+
+        PoolFull leaves every sequence intact. After any other failure, clear those in the batch.
+        """
+        total = sum(len(chunk.tokens) for chunk in chunks)
+        # More would be split inside the engine, which corrupts a sliding window when sequences mix.
+        if total > self.batch_size:
+            raise ValueError(f"{total} tokens in a batch of {self.batch_size}")
+        end, lasts = 0, []
+        for sequence, position, tokens, wants_logits in chunks:
+            start, end = end, end + len(tokens)
+            self._tokens[start:end] = tokens
+            self._positions[start:end] = np.arange(position, position + len(tokens))
+            self._outputs[start:end] = 0
+            self._outputs[end - 1] = wants_logits
+            for owner in self._owners[start:end]:
+                owner[0] = sequence
+            lasts.append(end - 1 if wants_logits else None)
+        self._batch.n_tokens = total
+        with engine_errors() as errors:
+            status = llama_cpp.llama_decode(self._pointer, self._batch)
+        if status == _NO_ROOM:
+            raise PoolFull("the context pool is full")
+        if status:
+            raise EngineFailure(f"the engine failed to decode ({status}): {'; '.join(errors[:2])}")
+        # A GPU returns early; waiting keeps cancellation and timing to one batch.
+        llama_cpp.llama_synchronize(self._pointer)
+        return [None if last is None else self._logits(last) for last in lasts]
+
+    def copy(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def remove(self, sequence: int, start: int = -1) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1):
+            raise EngineFailure(f"the engine cannot cut a sequence at {start}")
+
+    def state_size(self, sequence: int, *, partial: bool = False) -> int:
+        size: int = llama_cpp.llama_state_seq_get_size_ext(self._pointer, sequence, partial)
+        return size
+
+    def get(self, sequence: int, *, partial: bool = False) -> memoryview:
+        """A sequence's state; if `partial`, only what is valid at its last position alone."""
+        try:
+            state = np.empty(self.state_size(sequence, partial=partial), np.uint8)
+        except MemoryError:
+            raise EngineFailure("out of memory while copying state") from None
+        address = state.ctypes.data_as(_BYTES)
+        written = llama_cpp.llama_state_seq_get_data_ext(
+            self._pointer, address, len(state), sequence, partial
+        )  # type: ignore[arg-type]
+        if not written or written != len(state):
+            raise EngineFailure("the engine failed to save a sequence")
+        return state.data
+
+    def put(self, sequence: int, state: bytes | memoryview, *, partial: bool = False) -> None:
+        address = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
+        with engine_errors() as errors:
+            read = llama_cpp.llama_state_seq_set_data_ext(
+                self._pointer, address, len(state), sequence, partial
+            )  # type: ignore[arg-type]
+        if read and read == len(state):
+            return
+        if any("available cells" in error for error in errors):
+            raise PoolFull("the context pool has no room for the saved state")
+        raise EngineFailure(f"the engine refused saved state: {'; '.join(errors[:2])}")
+
+    def _logits(self, index: int) -> Logits:
+        pointer = llama_cpp.llama_get_logits_ith(self._pointer, index)
+        if not pointer:
+            raise EngineFailure("the engine gave no logits")
+        return np.frombuffer(ctypes.cast(pointer, ctypes.POINTER(self._logits_type)).contents, np.float32)

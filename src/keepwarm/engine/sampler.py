@@ -1,0 +1,94 @@
+"""Drawing tokens, with the engine's samplers in llama-server's order."""
+
+import ctypes
+import weakref
+
+import llama_cpp
+import numpy as np
+
+from keepwarm.engine.candidates import Candidates
+from keepwarm.engine.constraint import Constraint, Logits
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.errors import EngineFailure, InvalidRequest
+from keepwarm.prompt import Tokens
+from keepwarm.settings import Sampling
+
+_COLDEST = 1e-6  # dividing by less overflows the logits
+
+
+class Sampler:
+    """The state of one generation's sampling. It outlives the sequence, so a parked request resumes it."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        constraint: Constraint | None,
+        prompt: Tokens,
+        limit: int,
+    ) -> None:
+        self._constraint = constraint
+        banned = [*_suppressed(vocabulary), *(vocabulary.enders if sampling.ignore_eos else ())]
+        bias = {**sampling.logit_bias, **dict.fromkeys(banned, -np.inf)}
+        self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+        self._tokens = np.arange(vocabulary.size, dtype=np.int32)
+
+        penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        window = limit if sampling.repeat_last_n < 0 else min(sampling.repeat_last_n, limit)
+        penalised = window > 0 and penalties != (1, 0, 0)
+        temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
+        self._greedy = not temperature and not penalised and sampling.typical_p >= 1
+        seed = llama_cpp.LLAMA_DEFAULT_SEED if sampling.seed is None else sampling.seed % 2**32
+        stages = [
+            *(
+                [llama_cpp.llama_sampler_init_penalties(vocabulary.size, window, *penalties)]
+                if penalised
+                else []
+            ),
+            llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, vocabulary.size)),
+            llama_cpp.llama_sampler_init_typical(sampling.typical_p, 1),
+            llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1),
+            llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1),
+            llama_cpp.llama_sampler_init_temp(temperature),
+            llama_cpp.llama_sampler_init_dist(seed),
+        ]
+        self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self._chain)
+        for stage in stages:
+            llama_cpp.llama_sampler_chain_add(self._chain, stage)
+        for token in prompt[-window:] if penalised else ():
+            llama_cpp.llama_sampler_accept(self._chain, token)
+
+    def sample(self, logits: Logits) -> int:
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        token = self._draw(logits)
+        if constraint := self._constraint:
+            # Masking the whole vocabulary is slow, and most draws need none.
+            if not constraint.allows(token):
+                logits = logits.copy()
+                constraint.mask(logits)
+                token = self._draw(logits)
+            constraint.accept(token)
+        llama_cpp.llama_sampler_accept(self._chain, token)
+        return token
+
+    def _draw(self, logits: Logits) -> int:
+        best = int(logits.argmax())
+        if np.isnan(logits[best]):
+            raise EngineFailure("the model's logits are not numbers")
+        if logits[best] == -np.inf:
+            raise InvalidRequest("no token can come next: the grammar or logit_bias rules out every one")
+        if self._greedy:
+            return best
+        token = Candidates(self._tokens, logits).apply(self._chain).selected
+        # Extreme settings can overflow inside the chain; a token that is ruled out must still not come.
+        return token if logits[token] > -np.inf else best
+
+
+def _suppressed(vocabulary: Vocabulary) -> list[int]:
+    """Tokens that the model's makers say it must never produce."""
+    count = ctypes.c_int32()
+    tokens = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary.pointer, ctypes.pointer(count))
+    return [tokens[index] for index in range(count.value)] if tokens else []
