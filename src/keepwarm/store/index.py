@@ -1,0 +1,178 @@
+"""The SQLite index: which records a folder holds. Nothing read from it is believed unchecked."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from keepwarm.store.files import BLOCK, private, space_for
+from keepwarm.store.record import Record, record_key
+
+_SCHEMA = (
+    "CREATE TABLE records (key BLOB PRIMARY KEY, identity BLOB, parent BLOB, start INTEGER, size INTEGER,"
+    " seal INTEGER, space INTEGER, used REAL, traits INTEGER, namespace BLOB, tokens BLOB)",
+    "CREATE INDEX by_parent ON records (parent)",
+    "CREATE INDEX by_age ON records (used, start DESC)",
+    "CREATE TABLE models (identity BLOB PRIMARY KEY, name TEXT) WITHOUT ROWID",
+    "CREATE TABLE weights (files BLOB, facts BLOB, checksum BLOB)",
+    "CREATE TABLE totals (space INTEGER, stamp INTEGER)",
+)
+_IS_LEAF = "NOT EXISTS (SELECT 1 FROM records AS child WHERE child.parent = records.key)"
+_DISK_FAULTS = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "PERM", "READONLY")
+
+
+class IndexDamaged(Exception):
+    """The index cannot be used any more."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Sort SQLite's many errors into the two that matter: OSError for the disk's fault, or IndexDamaged."""
+    try:
+        yield
+    except (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError) as error:
+        if any(fault in getattr(error, "sqlite_errorname", "") for fault in _DISK_FAULTS):
+            raise OSError(str(error)) from error
+        raise IndexDamaged(str(error)) from error
+
+
+class Index:
+    def __init__(self, path: Path, *, writable: bool) -> None:
+        with open(path, "a+b" if writable else "rb", opener=private) as file:
+            file.seek(18)
+            # SQLite would take a flip in these two version bytes for a read-only or a WAL file.
+            if file.read(2) not in (b"", b"\1\1"):
+                raise IndexDamaged("its header is wrong")
+        self._db = sqlite3.connect(f"{path.as_uri()}?mode={'rw' if writable else 'ro'}", uri=True)
+        self._db.text_factory = bytes
+
+    def prepare(self) -> bool:
+        """Check the tables, or create them. True if the index is new."""
+        for pragma in ("synchronous = NORMAL", "secure_delete = ON", "temp_store = MEMORY"):
+            self._db.execute(f"PRAGMA {pragma}")
+        schema = {row[0] for row in self.query("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")}
+        if not schema:
+            self._db.executescript(
+                f"PRAGMA page_size = {BLOCK}; PRAGMA auto_vacuum = FULL;"
+                f"BEGIN; {';'.join(_SCHEMA)}; INSERT INTO totals VALUES (0, random()); COMMIT"
+            )
+        elif schema != {statement.encode() for statement in _SCHEMA}:
+            raise IndexDamaged("its tables are wrong")
+        return not schema
+
+    def commit(self) -> None:
+        self._db.commit()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def query(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+    def _number(self, sql: str) -> int:
+        rows = self.query(sql)
+        if len(rows) != 1 or not isinstance(rows[0][0], int):
+            raise IndexDamaged("its totals are wrong")
+        return rows[0][0]
+
+    def size(self) -> int:
+        """The bytes of the index itself, once committed."""
+        return BLOCK * (self._number("PRAGMA page_count") - self._number("PRAGMA freelist_count"))
+
+    def file_space(self) -> int:
+        return self._number("SELECT space FROM totals")
+
+    def stamp(self) -> int:
+        """Changes whenever a record is removed."""
+        return self._number("SELECT stamp FROM totals")
+
+    def recount(self) -> None:
+        space = self._number("SELECT CAST(total(max(space, 0)) AS INTEGER) FROM records")
+        if space != self.file_space():
+            self.query("UPDATE totals SET space = ?", space)
+
+    def __contains__(self, key: bytes) -> bool:
+        return bool(self.query("SELECT 1 FROM records WHERE key = ?", key))
+
+    def keys(self) -> set[bytes]:
+        return {row[0] for row in self.query("SELECT key FROM records")}
+
+    def file_names(self) -> set[bytes]:
+        return {row[0] for row in self.query("SELECT lower(hex(key)) FROM records WHERE size != 0")}
+
+    def is_leaf(self, key: bytes) -> bool:
+        return bool(self.query(f"SELECT 1 FROM records WHERE key = ? AND {_IS_LEAF}", key))
+
+    def oldest_leaf(self, spare: bytes) -> int | None:
+        """The row of the least recently used record that nothing builds on; the deepest on a tie."""
+        rows = self.query(
+            f"SELECT rowid FROM records WHERE key IS NOT ? AND {_IS_LEAF} ORDER BY used, start DESC LIMIT 1",
+            spare,
+        )
+        return rows[0][0] if rows else None
+
+    def row_of(self, key: bytes) -> int | None:
+        rows = self.query("SELECT rowid FROM records WHERE key = ?", key)
+        return rows[0][0] if rows else None
+
+    def add(self, identity: bytes, record: Record) -> None:
+        key, parent, namespace, start, tokens, size, used, traits = record
+        name, space = namespace.encode("utf-8", "surrogatepass"), space_for(size)
+        row = (key, identity, parent, start, size, _seal(key, size), space, used, traits, name, tokens)
+        self.query("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        self.query("UPDATE totals SET space = space + ?", space)
+
+    def touch(self, key: bytes, used: float, traits: int) -> None:
+        self.query("UPDATE records SET used = ?, traits = ? WHERE key = ?", used, traits, key)
+
+    def remove(self, row: int) -> bytes:
+        """Returns the key that the row had."""
+        found = self.query(
+            "SELECT CAST(ifnull(key, '') AS BLOB), max(CAST(ifnull(space, 0) AS INTEGER), 0)"
+            " FROM records WHERE rowid = ?",
+            row,
+        )
+        if not found or self._db.execute("DELETE FROM records WHERE rowid = ?", (row,)).rowcount != 1:
+            raise IndexDamaged("it lists a record that it does not hold")
+        self.query("UPDATE totals SET space = space - ?, stamp = random()", found[0][1])
+        return bytes(found[0][0])
+
+    def read(self, identity: bytes) -> tuple[list[Record], list[int], list[int]]:
+        """A model's sound records, parents first; the rows that are damaged; and those with no parent."""
+        sound: list[tuple[int, Record]] = []
+        damaged = []
+        for row, key, parent, name, start, tokens, size, seal, used, traits in self._db.execute(
+            "SELECT rowid, key, parent, namespace, start, tokens, size, seal, used, traits"
+            " FROM records WHERE identity = ?",
+            (identity,),
+        ):
+            try:
+                namespace = name.decode("utf-8", "surrogatepass")
+                if (
+                    key == record_key(identity, parent, namespace, start, tokens)
+                    and seal == _seal(key, size)
+                    and 0 <= used < 1e11
+                    and type(traits) is int
+                ):
+                    sound.append((row, Record(key, parent, namespace, start, tokens, size, used, traits)))
+                    continue
+            except Exception:  # a flipped bit can give any field any type
+                pass
+            damaged.append(row)
+        sound.sort(key=lambda pair: pair[1].start)
+        records, orphans, reachable = [], [], {b""}
+        for row, record in sound:
+            if record.parent in reachable:
+                reachable.add(record.key)
+                records.append(record)
+            else:
+                orphans.append(row)
+        return records, damaged, orphans
+
+
+def _seal(key: bytes, size: int) -> int:
+    """The key vouches for everything that a record's state depends on, but not for its size."""
+    return xxhash.xxh3_64_intdigest(key, size) >> 1
