@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 import llama_cpp
@@ -10,6 +11,16 @@ from keepwarm.errors import InvalidRequest
 from keepwarm.prompt import Tokens, as_tokens
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+@dataclass(frozen=True)
+class Special:
+    """A token that the engine cuts out of a text before it tokenises the rest."""
+
+    token: int
+    control: bool  # otherwise user-defined: read whatever `parse_special` says
+    strips_left: bool  # swallows the whitespace before it
+    strips_right: bool
 
 
 class Vocabulary:
@@ -60,6 +71,32 @@ class Vocabulary:
         """The tokens that only `parse_special` produces."""
         attributes = llama_cpp.llama_vocab_get_attr
         return frozenset(token for token in range(self.size) if attributes(self.pointer, token) & _CONTROL)
+
+    @cached_property
+    def specials(self) -> dict[str, Special]:
+        """The control and user-defined tokens, by spelling."""
+        found: dict[str, Special] = {}
+        for token in range(self.size):
+            attributes = llama_cpp.llama_vocab_get_attr(self.pointer, token)
+            if attributes & (_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED) and self.spelling(token):
+                found.setdefault(
+                    self.spelling(token),
+                    Special(
+                        token,
+                        control=bool(attributes & _CONTROL),
+                        strips_left=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                        strips_right=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+                    ),
+                )
+        return found
+
+    def spelling(self, token: int | None) -> str:
+        """How a template writes a special token; empty for one that the model lacks."""
+        if token is None:
+            return ""
+        self.check((token,))
+        text: bytes = llama_cpp.llama_vocab_get_text(self.pointer, token)
+        return text.decode("utf-8", "replace")
 
     @cached_property
     def enders(self) -> frozenset[int]:

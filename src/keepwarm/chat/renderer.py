@@ -1,0 +1,111 @@
+"""Conversation -> Prompt."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from keepwarm.chat.anticipation import next_conversation
+from keepwarm.chat.boundaries import Outline
+from keepwarm.chat.conversation import Conversation, Message
+from keepwarm.chat.switches import RESERVED
+from keepwarm.chat.template import CHATML, Template
+from keepwarm.chat.tokenizer import Tokenizer
+from keepwarm.chat.writer import Writer, is_continued
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.errors import InvalidRequest, SetupError
+from keepwarm.prompt import Prompt
+from keepwarm.settings import ChatSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str  # without the start token, if the tokenizer adds one
+    prompt: Prompt
+    opener: str  # the end of the text, which the reply carries on from
+
+
+class Renderer:
+    """Safe to use from any thread."""
+
+    def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, str], settings: ChatSettings) -> None:
+        if reserved := RESERVED.intersection(settings.template_kwargs):
+            raise SetupError(f"--chat-template-kwargs may not set {', '.join(sorted(reserved))}")
+        self._settings = settings
+        self._tokenizer = Tokenizer(vocabulary)
+        bos, eos = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos)
+        writers = [
+            Writer(
+                Template(source, {"bos_token": bos, "eos_token": eos}, settings.template_date),
+                self._tokenizer,
+                settings,
+                added_bos=bos if vocabulary.adds_bos else "",
+            )
+            for source in _sources(metadata, settings)
+        ]
+        self._plain, self._with_tools = writers[0], writers[-1]
+        self.source = self._with_tools.template.source
+        self._warned = False
+
+    def render(self, conversation: Conversation) -> Rendered:
+        conversation, writer = self._prepare(conversation)
+        layout = writer.lay_out(conversation)
+        tokenized = self._tokenizer.tokenize(layout)
+        if not tokenized.tokens:
+            raise InvalidRequest("the chat template rendered an empty prompt")
+        outline = Outline(conversation, layout)
+        opener = writer.opener(conversation, layout.text)
+        if opener == len(layout.text) and (last := outline.contents[-1]) is not None:
+            opener = outline.end_of_text(last) or opener  # the template always writes its opener
+        control = bisect_right(layout.ends, opener)
+        if control < len(layout.starts):
+            opener = min(opener, layout.starts[control])  # never inside a control's spelling
+        return Rendered(layout.text, outline.prompt(tokenized, opener), layout.text[opener:])
+
+    def anticipate(self, conversation: Conversation, reply: Message) -> Prompt | None:
+        """The longest prompt that the request after `reply` is sure to begin with."""
+        if not conversation.messages or is_continued(conversation):
+            return None  # clients join a begun message and its rest in ways of their own
+        try:
+            coming, writer = self._prepare(next_conversation(conversation, reply))
+            layout = writer.lay_out(coming)
+        except InvalidRequest:
+            return None
+        outline = Outline(coming, layout)
+        # Results may come in any order, and some templates name the call before its result.
+        known = outline.starts if len(reply.tool_calls) > 1 else outline.contents
+        if (end := known[len(conversation.messages) + 1]) is None:
+            return None
+        prompt = outline.prompt(self._tokenizer.tokenize(layout), end)
+        return replace(prompt, tokens=prompt.tokens[: prompt.opener], sections=prompt.sections[:-1])
+
+    def _prepare(self, conversation: Conversation) -> tuple[Conversation, Writer]:
+        if not conversation.messages:
+            raise InvalidRequest("there must be at least one message")
+        if not conversation.tools:
+            return conversation, self._plain
+        if not self._with_tools.dialect.tools and not self._warned:
+            self._warned = True
+            log.warning("The chat template ignores tools, so the model does not see them")
+        if self._settings.sort_tools:
+            tools = sorted(conversation.tools, key=lambda tool: (tool.name, tool.description))
+            # A mark meant "all the tools up to here", which only the end still covers.
+            ttl = max((tool.cache_ttl for tool in tools if tool.cache_ttl is not None), default=None)
+            tools = [replace(tool, cache_ttl=ttl if tool is tools[-1] else None) for tool in tools]
+            conversation = replace(conversation, tools=tuple(tools))
+        return conversation, self._with_tools
+
+
+def _sources(metadata: Mapping[str, str], settings: ChatSettings) -> list[str]:
+    """The template for plain chats, then the one for tools if that is another."""
+    if settings.template is not None:
+        if not settings.template.strip():
+            raise SetupError("the chat template is empty")
+        return [settings.template]
+    found = (metadata.get(key, "") for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use"))
+    if sources := [source for source in found if source.strip() not in ("", "chatml")]:
+        return sources
+    log.warning("The model has no chat template, so ChatML is used; --chat-template-file sets another")
+    return [CHATML]

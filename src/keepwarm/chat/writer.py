@@ -1,0 +1,99 @@
+"""Writes a conversation out through one template, and finds the structure of the result."""
+
+from dataclasses import replace
+
+from keepwarm.chat.boundaries import plan_flags
+from keepwarm.chat.conversation import Conversation, Message
+from keepwarm.chat.dialect import learn_dialect
+from keepwarm.chat.ink import Ink, Masks, clean, flag
+from keepwarm.chat.layout import Layout, shared_length
+from keepwarm.chat.messages import template_messages, template_tools
+from keepwarm.chat.switches import switches
+from keepwarm.chat.template import LimitPassed, Template
+from keepwarm.chat.tokenizer import Tokenizer
+from keepwarm.errors import InvalidRequest
+from keepwarm.settings import ChatSettings
+
+
+def is_continued(conversation: Conversation) -> bool:
+    last = conversation.messages[-1]
+    return last.role == "assistant" and not last.tool_calls
+
+
+class Writer:
+    def __init__(
+        self, template: Template, tokenizer: Tokenizer, settings: ChatSettings, added_bos: str
+    ) -> None:
+        self.template, self.dialect = template, learn_dialect(template)
+        self._scanner, self._settings, self._added_bos = tokenizer.scanner, settings, added_bos
+        self._masks = Masks(tokenizer.controls, template.source)
+
+    def lay_out(self, conversation: Conversation) -> Layout:
+        """The plain rendering is the text; a masked one says which of its control tokens are real."""
+        plain = self._try(conversation, Ink())
+        flags = plan_flags(conversation, self._masks.tags)
+        flagged = self._scanner.scan(self._try(conversation, Ink(self._masks, flags)) or "", self._masks)
+        if flagged.text == plain:
+            return replace(flagged, text=plain)
+        # The template reacted to a flag or a mask, or refused. Flags before that point still hold.
+        layout = self._scanner.scan(self._write(conversation, Ink(self._masks)), self._masks)
+        if plain is not None and plain != layout.text:
+            unmasked = self._scanner.scan(plain)
+            if unmasked.controls() == layout.controls():
+                layout = unmasked
+        valid = shared_length(layout.text, flagged.text)
+        kept = {label: offset for label, offset in flagged.flags.items() if offset <= valid}
+        return replace(layout, text=clean(layout.text), flags=kept)
+
+    def opener(self, conversation: Conversation, text: str) -> int:
+        """Where the text parts from the rendering that has no generation prompt."""
+        messages = conversation.messages
+        if is_continued(conversation):
+            before = self._try(replace(conversation, messages=messages[:-1]), Ink(), opened=False)
+            return shared_length(text, before or "")
+        # The last round is enough to show the opener, and saves a rendering of the whole history.
+        answers = (n for n in reversed(range(len(messages))) if messages[n].role == "assistant")
+        if (last := next(answers, 0)) > 1:
+            brief = replace(conversation, messages=(Message("user", "?"), *messages[last:]), tools=())
+            opened, closed = self._try(brief, Ink()), self._try(brief, Ink(), opened=False)
+            if opened and closed and text.endswith(opener := opened[shared_length(opened, closed) :]):
+                return len(text) - len(opener)
+        closed = self._try(conversation, Ink(), opened=False)
+        return len(text) if closed is None else shared_length(text, closed)
+
+    def _try(self, conversation: Conversation, ink: Ink, *, opened: bool = True) -> str | None:
+        try:
+            return self._write(conversation, ink) if opened else self._render(conversation, ink, opened=False)
+        except LimitPassed:
+            raise
+        except InvalidRequest:
+            return None
+
+    def _write(self, conversation: Conversation, ink: Ink) -> str:
+        if not is_continued(conversation):
+            return self._render(conversation, ink, opened=True)
+        *history, last = conversation.messages
+        name, begun = ("content", last.content) if last.content else ("reasoning", last.reasoning)
+        end = len(begun.rstrip())
+        if end:
+            cut = ink.with_flag(f"{name}{len(history)}", end, "cut")
+            text, found, _ = self._render(conversation, cut, opened=False).partition(flag("cut"))
+            if found:
+                return text + begun[end:]
+        return self._render(replace(conversation, messages=tuple(history)), ink, opened=True) + ink.text(
+            begun
+        )
+
+    def _render(self, conversation: Conversation, ink: Ink, *, opened: bool) -> str:
+        try:
+            variables = Ink().value(self._settings.template_kwargs)
+            variables |= {
+                name: ink.value(value) for name, value in switches(conversation, self.template).items()
+            }
+            variables["messages"] = template_messages(conversation.messages, self.dialect, ink)
+            if conversation.tools:
+                variables["tools"] = template_tools(conversation.tools, ink, sort=self._settings.sort_tools)
+        except RecursionError:
+            raise InvalidRequest("a schema, argument or template variable is nested too deeply") from None
+        variables["add_generation_prompt"] = opened
+        return self.template.render(variables).removeprefix(self._added_bos)
