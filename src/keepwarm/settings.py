@@ -31,13 +31,38 @@ class Sampling:
 class EngineSettings:
     context: int | None = None  # tokens in the one pool; 0: the model's own; None: what fits memory
     parallel: int = 4
-    threads: int | None = None
+    threads: int | None = None  # None: one per physical core
+    batch_threads: int | None = None  # for prompts; None: as `threads`
     batch: int = 2048
     ubatch: int = 512
-    gpu_layers: int = -1
     flash_attention: Literal["auto", "on", "off"] = "auto"
     key_type: str = "f16"
     value_type: str = "f16"
+
+    # Where the weights and the pool live.
+    gpu_layers: int = -1  # negative: all
+    devices: tuple[str, ...] | None = None  # None: every GPU
+    split_mode: Literal["none", "layer", "row", "tensor"] = "layer"
+    tensor_split: tuple[float, ...] = ()
+    main_gpu: int = 0
+    tensor_overrides: tuple[tuple[str, str], ...] = ()  # (name pattern, buffer type); the first match wins
+    load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] = "auto"
+    lazy_mode: Literal["auto", "on", "off"] = "auto"
+    offload_pool: bool = True
+    offload_operations: bool = True
+    host_buffers: bool = True
+    repack: bool = True
+    check_tensors: bool = False
+
+    # None: the model's own. Saved state is bound to every field named rope_* or yarn_*.
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None
+    rope_freq_base: float | None = None
+    rope_freq_scale: float | None = None
+    yarn_orig_ctx: int | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,13 @@
 """Settings, as the engine's own parameter structures."""
 
+import ctypes
+from functools import cache
+
 import llama_cpp
 import psutil
 
+from keepwarm.engine import devices
+from keepwarm.errors import SetupError
 from keepwarm.settings import EngineSettings
 
 ROW_TYPES = {
@@ -17,11 +22,38 @@ ROW_TYPES = {
     "q5_1": 7,
 }
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
+_LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
+_LAZY_MODES = {
+    "auto": llama_cpp.LLAMA_LAZY_MODE_AUTO,
+    "on": llama_cpp.LLAMA_LAZY_MODE_ON,
+    "off": llama_cpp.LLAMA_LAZY_MODE_OFF,
+}
+_ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+_ROPE_FIELDS = (
+    "rope_freq_base",
+    "rope_freq_scale",
+    "yarn_orig_ctx",
+    "yarn_ext_factor",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+)
 
 
 def model_params(settings: EngineSettings) -> llama_cpp.llama_model_params:
     params: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = settings.gpu_layers
+    params.n_gpu_layers, params.main_gpu = settings.gpu_layers, settings.main_gpu
+    params.split_mode = _SPLIT_MODES[settings.split_mode]
+    params.load_mode, params.lazy_mode = _LOAD_MODES[settings.load_mode], _LAZY_MODES[settings.lazy_mode]
+    params.use_extra_bufts, params.no_host = settings.repack, not settings.host_buffers
+    params.check_tensors = settings.check_tensors
+    if settings.devices is not None:
+        params.devices = ctypes.addressof(_device_array(settings.devices))
+    if settings.tensor_split:
+        params.tensor_split = _split_array(settings.tensor_split)
+    if settings.tensor_overrides:
+        params.tensor_buft_overrides = ctypes.addressof(_override_array(settings.tensor_overrides))
     return params
 
 
@@ -31,8 +63,46 @@ def context_params(settings: EngineSettings, tokens: int) -> llama_cpp.llama_con
     # A batch larger than one micro-batch corrupts a sliding window when it mixes sequences.
     params.n_batch = params.n_ubatch = min(settings.batch, settings.ubatch)
     params.n_seq_max = settings.parallel + 1  # one spare, to move rows through
-    params.n_threads = params.n_threads_batch = settings.threads or psutil.cpu_count(logical=False) or 4
+    params.n_threads = settings.threads or _cores()
+    params.n_threads_batch = settings.batch_threads or params.n_threads
+    params.offload_kqv, params.op_offload = settings.offload_pool, settings.offload_operations
+    params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
+    for name in _ROPE_FIELDS:
+        if (value := getattr(settings, name)) is not None:
+            setattr(params, name, value)
     params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attention]
     params.type_k, params.type_v = ROW_TYPES[settings.key_type], ROW_TYPES[settings.value_type]
     params.kv_unified, params.swa_full, params.no_perf = True, False, True
     return params
+
+
+def _cores() -> int:
+    """Physical cores, of those this process may use: the engine's threads spin while they wait."""
+    physical: int = psutil.cpu_count(logical=False) or 4
+    process = psutil.Process()
+    return min(physical, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else physical
+
+
+# The engine keeps pointers into the arrays below, so `cache` holds them for the life of the process.
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+@cache
+def _device_array(names: tuple[str, ...]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * (len(names) + 1))(*(gpu.pointer for gpu in devices.gpus(names)))
+
+
+@cache
+def _split_array(shares: tuple[float, ...]) -> ctypes.Array[ctypes.c_float]:
+    if len(shares) > (most := llama_cpp.llama_max_devices()):
+        raise SetupError(f"--tensor-split has {len(shares)} shares, but the engine takes {most} at most")
+    return (ctypes.c_float * most)(*shares)
+
+
+@cache
+def _override_array(overrides: tuple[tuple[str, str], ...]) -> ctypes.Array[_Override]:
+    entries = [_Override(pattern.encode(), devices.buffer_type(name)) for pattern, name in overrides]
+    return (_Override * (len(entries) + 1))(*entries)

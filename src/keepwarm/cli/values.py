@@ -1,0 +1,195 @@
+"""A flag's text, as a checked value. Each reader raises ValueError with what it expected."""
+
+import csv
+import datetime
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from keepwarm.settings import MIB
+
+Reader = Callable[[str], Any]
+
+_INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = 3e38
+_RANDOM_SEED = 2**32 - 1
+_MAX_THREADS = 512
+_MAX_FILE_BYTES = 4 * MIB
+_BOOLEANS = {"on": True, "true": True, "1": True, "enabled": True}
+_BOOLEANS |= {"off": False, "false": False, "0": False, "disabled": False}
+
+
+def integer(least: int, most: int = _INT32_MAX, special: Mapping[str, Any] | None = None) -> Reader:
+    """`special` gives the values of texts that aren't read as numbers, like "-1" for no limit."""
+
+    def read(text: str) -> Any:
+        if special and text in special:
+            return special[text]
+        if not re.fullmatch(r"\s*[-+]?\d{1,20}\s*", text) or not least <= int(text) <= most:
+            others = f"{', '.join(special)} or " if special else ""
+            raise ValueError(f"expected {others}a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return read
+
+
+def number(least: float = -_FLOAT32_MAX, most: float = _FLOAT32_MAX) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            low = f" from {least:g}" if least > -_FLOAT32_MAX else ""
+            high = f" to {most:g}" if most < _FLOAT32_MAX else " up" if low else ""
+            raise ValueError(f"expected a number{low}{high}, not {text!r}")
+        return value
+
+    return read
+
+
+def choice(*names: str, **synonyms: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if (name := synonyms.get(text.lower(), text.lower())) not in names:
+            raise ValueError(f"expected one of {', '.join([*names, *synonyms])}, not {text!r}")
+        return name
+
+    return read
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f"expected on or off, not {text!r}")
+    return _BOOLEANS[text.lower()]
+
+
+def on_off_auto(text: str) -> str:
+    if text.lower() in _BOOLEANS:
+        return "on" if boolean(text) else "off"
+    return choice("on", "off", "auto")("auto" if text == "-1" else text)
+
+
+def word(text: str) -> str:
+    if not text.strip():
+        raise ValueError("expected a value, not nothing")
+    return text.strip()
+
+
+def path(text: str) -> Path:
+    word(text)
+    return Path(os.path.expanduser(text))
+
+
+def host(text: str) -> str:
+    if "," in text or text.endswith(".sock"):
+        raise ValueError("expected one address; lists and Unix sockets are not supported")
+    return word(text).strip("[]")
+
+
+def mebibytes(text: str) -> int:
+    return int(integer(0)(text)) * MIB
+
+
+def mebibytes_or_unlimited(text: str) -> int | None:
+    size: int | None = integer(0, special={"-1": None})(text)
+    return size and size * MIB
+
+
+def threads(text: str) -> int:
+    return int(integer(1, _MAX_THREADS, dict.fromkeys(("-1", "0"), os.cpu_count() or 1))(text))
+
+
+def seed(text: str) -> int | None:
+    value: int = integer(-1, _RANDOM_SEED)(text)
+    return None if value in (-1, _RANDOM_SEED) else value
+
+
+def date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"expected a date like 2025-01-31, not {text!r}") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"expected a JSON object: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a JSON object, not {text!r}")
+    return value
+
+
+def text_file(text: str) -> str:
+    """UTF-8, with or without a byte order mark; any line ending reads as a newline."""
+    try:
+        with path(text).open(encoding="utf-8-sig") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {text}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{text} is not UTF-8 text") from None
+    if "\0" in content:  # UTF-16 without a mark
+        raise ValueError(f"{text} is not UTF-8 text")
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"{text} is larger than {_MAX_FILE_BYTES // MIB} MiB")
+    if not content.strip():
+        raise ValueError(f"{text} is empty")
+    return content
+
+
+def template(text: str) -> str:
+    if "{{" not in text and "{%" not in text:
+        raise ValueError("expected Jinja source; for a built-in name, pass its file to --chat-template-file")
+    return text
+
+
+def keys(text: str) -> tuple[str, ...]:
+    return _some_keys([key for row in csv.reader(text.splitlines()) for key in row])
+
+
+def key_file(text: str) -> tuple[str, ...]:
+    return _some_keys([line for line in text_file(text).split("\n") if not line.lstrip().startswith("#")])
+
+
+def _some_keys(texts: list[str]) -> tuple[str, ...]:
+    # An unset shell variable must not leave the server open.
+    if not (found := tuple(filter(None, map(str.strip, texts)))):
+        raise ValueError("holds no key")
+    return found
+
+
+def logit_bias(text: str) -> dict[int, float]:
+    if not (match := re.fullmatch(r"(\d{1,9})([-+].+)", text)):
+        raise ValueError(f"expected a token id and a signed bias, like 15043+1, not {text!r}")
+    return {int(match[1]): -math.inf if match[2] == "-inf" else number()(match[2])}
+
+
+def shares(text: str) -> tuple[float, ...]:
+    return tuple(map(number(0), re.split(r"[,/]+", text)))
+
+
+def devices(text: str) -> tuple[str, ...]:
+    return () if text == "none" else tuple(map(word, text.split(",")))
+
+
+def tensor_overrides(text: str) -> tuple[tuple[str, str], ...]:
+    parts = [part.partition("=") for part in text.split(",")]
+    if not all(pattern and buffer for pattern, _, buffer in parts):
+        raise ValueError(f"expected PATTERN=BUFFER, like exps=CPU, not {text!r}")
+    return tuple((pattern, buffer) for pattern, _, buffer in parts)
+
+
+def layers_on_cpu(tensors: str) -> Reader:
+    return lambda text: tuple((rf"blk\.{layer}{tensors}", "CPU") for layer in range(integer(0, 4095)(text)))
+
+
+def verbosity(text: str) -> int:
+    levels = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+    return levels[min(int(integer(0)(text)), len(levels) - 1)]
