@@ -1,0 +1,96 @@
+"""Reads a run of tool calls."""
+
+from collections.abc import Iterable
+
+from keepwarm.chat.conversation import Tool
+from keepwarm.chat.reply.literals import LiteralReader
+from keepwarm.chat.reply.patterns import Found, pattern
+from keepwarm.chat.reply.scanner import Malformed, Reading, Scanner
+from keepwarm.chat.reply.syntax import Calls, Envelope, Literal, Tagged
+from keepwarm.chat.reply.tagged import TaggedReader, typed
+from keepwarm.chat.reply.writer import CallWriter, Emit
+
+
+class CallReader:
+    def __init__(self, scanner: Scanner, syntax: Calls, tools: Iterable[Tool], emit: Emit) -> None:
+        self.syntax = syntax
+        self._scanner, self._emit = scanner, emit
+        self._schemas = {tool.name: tool.parameters for tool in tools}
+        separator = ";" if syntax.separator is None else syntax.separator.strip()
+        self._next = pattern(*(f" {separator} {head}" for head in syntax.all_heads))
+        closes = sorted(filter(None, syntax.closes), key=len, reverse=True)
+        self._close = pattern(*(f" {close.lstrip()}" for close in closes))
+
+    def read(self, start: Found, *, declared_only: bool = False) -> Reading[str]:
+        """Read from the head that comes next. Returns the text of a last call that wasn't one."""
+        head: Found | None = start
+        while head:
+            call = CallWriter(self._emit)
+            transcript = self._scanner.transcript = []
+            self._scanner.consume(len(head.text))
+            try:
+                yield from self._call(head, call, declared_only)
+            except Malformed:
+                # Once a call streams, the client has its text, and arguments that visibly don't close.
+                return "" if call.sent else "".join(transcript)
+            finally:
+                self._scanner.transcript = None
+            call.send()
+            head = yield from self._scanner.sees(self._next)
+        yield from self._scanner.take(self._close)
+        return ""
+
+    def _call(self, head: Found, call: CallWriter, declared_only: bool) -> Reading[None]:
+        arguments = self.syntax.arguments
+        if "name" in head.fields:
+            self._name(call, head.fields["name"], declared_only)
+        if self.syntax.empty and head.spelling.endswith(self.syntax.empty):
+            call.write("{}")
+        elif isinstance(arguments, Tagged):
+            reader = TaggedReader(self._scanner, self.syntax, arguments, self._schemas.get(call.name, {}))
+            yield from reader.arguments(call.write)
+        else:
+            if isinstance(arguments, Envelope):
+                yield from self._envelope(arguments, call, declared_only)
+            else:
+                yield from LiteralReader(self._scanner, arguments).arguments(call.write)
+            if self.syntax.tail:
+                # These arguments close themselves, so the call is whole even if the reply stops here.
+                yield from self._scanner.expect(pattern(" " + self.syntax.tail.lstrip(), " $end"))
+
+    def _envelope(self, syntax: Envelope, call: CallWriter, declared_only: bool) -> Reading[None]:
+        reader = LiteralReader(self._scanner, Literal())
+        has_arguments = False
+        mark = yield from reader.punctuation("{")
+        while mark != "}":
+            key = yield from reader.string()
+            yield from reader.punctuation(":")
+            if key == syntax.name_key and not call.name:
+                self._name(call, (yield from reader.string()), declared_only)
+            elif key in (syntax.arguments_key, "arguments", "parameters") and not has_arguments:
+                yield from self._enclosed_arguments(reader, call)
+                has_arguments = True
+            elif declared_only and key != "type":
+                raise Malformed  # early, so that an answer in JSON isn't held back
+            else:
+                yield from reader.value(lambda _: None)
+            mark = yield from reader.punctuation(",", "}")
+        if not call.name or (declared_only and not has_arguments):
+            raise Malformed
+        if not has_arguments:
+            call.write("{}")
+
+    def _enclosed_arguments(self, reader: LiteralReader, call: CallWriter) -> Reading[None]:
+        yield from self._scanner.space()
+        if (yield from self._scanner.peek()) != '"':
+            yield from reader.arguments(call.write)
+            return
+        arguments = typed((yield from reader.string()), {"object"})  # encoded twice, as on the wire
+        if not arguments.startswith("{"):
+            raise Malformed
+        call.write(arguments)
+
+    def _name(self, call: CallWriter, name: str, declared_only: bool) -> None:
+        if not name or not name.isprintable() or (declared_only and name not in self._schemas):
+            raise Malformed
+        call.name = name

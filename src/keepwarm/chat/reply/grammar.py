@@ -1,0 +1,111 @@
+"""Holds a reply to a JSON Schema, or to tool calls in the format's own syntax, after any reasoning."""
+
+import json
+import re
+
+from keepwarm.chat.conversation import Conversation, Tool
+from keepwarm.chat.reply.argument_rules import argument_rule
+from keepwarm.chat.reply.formats import spelled_controls
+from keepwarm.chat.reply.lark import Lark, quote
+from keepwarm.chat.reply.opening import Opening, read_opening
+from keepwarm.chat.reply.patterns import FIELDS, fill
+from keepwarm.chat.reply.schemas import Schema, check_schema
+from keepwarm.chat.reply.syntax import Calls, Envelope, ReplyFormat
+from keepwarm.engine.constraint import Constraint
+from keepwarm.engine.guidance import Guidance
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.errors import InvalidRequest
+
+_SPACE = r"/[ \n]{1,2}/?"
+
+
+def schema_constraint(schema: Schema, vocabulary: Vocabulary) -> Constraint:
+    """The whole text is JSON that fits the schema."""
+    check_schema(schema)
+    lark = Lark()
+    return Guidance(vocabulary, lark.source(lark.json(schema, answer=True)))
+
+
+def reply_constraint(
+    format: ReplyFormat, conversation: Conversation, opener: str, vocabulary: Vocabulary
+) -> Constraint | None:
+    """None if the reply is free. It can take a moment: call it off the event loop."""
+    schema = conversation.output_schema
+    required = conversation.tool_choice.mode == "required"
+    if schema is None and not required:
+        return None
+    opening = read_opening(format, conversation, opener)
+    written = "" if opening.inside or required else opening.text
+    tools = _callable_tools(format, conversation)
+    frame, lark = format.frame, Lark()
+    open = "" if opening.framed else frame.open
+    bodies = []
+    if schema is not None and not required:
+        check_schema(schema)
+        space = _SPACE if open else ""
+        bodies.append(
+            f"{quote(open)} {space} {lark.json(schema, answer=True)} {quote(frame.close + frame.end)}"
+        )
+    if format.calls and tools and not written:
+        lead = open + frame.close if frame.before_calls else ""
+        calls = _calls(lark, format.calls, tools, conversation.tool_choice.parallel)
+        bodies.append(f"{quote(lead)} {calls} {quote(frame.end)}")
+    space = "" if frame.open or written else _SPACE
+    start = f"{_reasoning(lark, format, conversation, opening, space)} {lark.choice(bodies)}"
+    return Guidance(vocabulary, lark.source(start), spelled_controls(format, vocabulary), written)
+
+
+def _callable_tools(format: ReplyFormat, conversation: Conversation) -> list[Tool]:
+    choice = conversation.tool_choice
+    if choice.mode != "required":
+        return list(conversation.tools) if choice.mode == "auto" else []
+    if not format.parses_tools:
+        raise InvalidRequest(
+            "tool_choice can't require a call: this model's tool call format is unknown (see --reply-format)"
+        )
+    tools = [tool for tool in conversation.tools if choice.name in (None, tool.name)]
+    if not tools:
+        wanted = (
+            f"the tool {choice.name!r}, which is not in tools" if choice.name else "a call, with no tools"
+        )
+        raise InvalidRequest(f"tool_choice requires {wanted}")
+    return tools
+
+
+def _reasoning(
+    lark: Lark, format: ReplyFormat, conversation: Conversation, opening: Opening, space: str
+) -> str:
+    block = opening.inside or format.reasoning[0]
+    # A format that frames its content reasons whatever the request says.
+    wanted = format.reasons and (conversation.thinking is not False or block.anywhere)
+    if not opening.inside and (opening.reasoned or opening.framed or opening.text or not wanted):
+        return space
+    thought = lark.terminal(f"{lark.text_without(block.closes)} {quote(block.closes[0])}")
+    return f"{thought} {space}" if opening.inside else f"{space} ({quote(block.open)} {thought} {space})?"
+
+
+def _calls(lark: Lark, syntax: Calls, tools: list[Tool], parallel: bool) -> str:
+    check_schema({"tools": [tool.parameters for tool in tools]})
+    call = lark.choice(_call(lark, syntax, tool) for tool in tools)
+    close = syntax.closes[0]
+    if syntax.separator is None or not parallel:
+        more = quote(close)
+    elif syntax.separator and close.startswith(syntax.separator):
+        # The lexer couldn't tell the separator from the start of the close.
+        separator = quote(syntax.separator)
+        more = f"{separator} ({call} {separator})* {quote(close.removeprefix(syntax.separator))}"
+    else:
+        more = f"({quote(syntax.separator)} {call})* {quote(close)}"
+    return f"{quote(syntax.opens[0])} {call} {more}"
+
+
+def _call(lark: Lark, syntax: Calls, tool: Tool) -> str:
+    if not re.fullmatch(FIELDS["name"], tool.name) or not tool.name.isprintable():
+        raise InvalidRequest(f"a call to {tool.name[:200]!r} can't be written: use letters, digits, _ and -")
+    head = " /[0-9]{1,4}/ ".join(quote(fill(part, name=tool.name)) for part in syntax.heads[0].split("$id"))
+    arguments = argument_rule(lark, syntax, tool.parameters)
+    if isinstance(envelope := syntax.arguments, Envelope):
+        name = json.dumps(tool.name, ensure_ascii=False)
+        start = f'{{"{envelope.name_key}": {name}, "{envelope.arguments_key}": '
+        arguments = f"{quote(start)} {arguments} {quote('}')}"
+    return f"{head} {arguments} {quote(syntax.tail)}"

@@ -1,0 +1,95 @@
+"""Lets a parser be written as if the whole reply were there.
+
+A parser is a generator that yields when it needs more text. No read returns until later text could not
+change its result, which is why chunking never matters.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+from keepwarm.chat.reply.patterns import Found, Pattern
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
+Sink: TypeAlias = Callable[[str], None]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """What began like a tool call is cut off, or is not one."""
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.ended = False
+        self.transcript: list[str] | None = None  # while it is a list, it collects all that is consumed
+        self._text = ""
+        self._at = 0
+
+    def append(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def put_back(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
+
+    def consume(self, length: int) -> str:
+        text = self._text[self._at : self._at + length]
+        self._at += len(text)
+        if self.transcript is not None:
+            self.transcript.append(text)
+        return text
+
+    def peek(self, length: int = 1) -> Reading[str]:
+        """The next characters: fewer only at the end of the reply."""
+        while len(self._text) - self._at < length and not self.ended:
+            yield
+        return self._text[self._at : self._at + length]
+
+    def sees(self, pattern: Pattern) -> Reading[Found | None]:
+        """The match that comes next, left unconsumed."""
+        while not self.ended:
+            match = pattern.begun.match(self._text, self._at)
+            if not match or match.end() < len(self._text):
+                break
+            yield
+        match = pattern.whole.match(self._text, self._at)
+        return pattern.found(match) if match else None
+
+    def take(self, pattern: Pattern) -> Reading[Found | None]:
+        if found := (yield from self.sees(pattern)):
+            self.consume(len(found.text))
+        return found
+
+    def expect(self, pattern: Pattern) -> Reading[Found]:
+        if found := (yield from self.take(pattern)):
+            return found
+        raise Malformed
+
+    def until(self, pattern: Pattern, sink: Sink) -> Reading[Found | None]:
+        """Pass on the text before the next match, and leave that unconsumed. None: the reply has ended."""
+        while True:
+            match = (pattern.whole if self.ended else pattern.begun).search(self._text, self._at)
+            sink(self.consume((match.start() if match else len(self._text)) - self._at))
+            if self.ended or (match and match.end() < len(self._text)):
+                return pattern.found(match) if match else None
+            yield
+
+    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+        """Pass on a run of characters; the expression is a character class and a star."""
+        while True:
+            match = characters.match(self._text, self._at)
+            assert match is not None
+            sink(self.consume(match.end() - self._at))
+            if self.ended or self._at < len(self._text):
+                return
+            yield
+
+    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.run(characters, parts.append)
+        return "".join(parts)
+
+    def space(self) -> Reading[str]:
+        return self.word(_SPACE)

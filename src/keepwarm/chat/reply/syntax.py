@@ -1,0 +1,103 @@
+"""The terms that a reply format is described in. The parser and the grammar both work from them.
+
+Markup is spelled in the notation of patterns.py. Of several spellings all are read, and the first is
+the one that a constrained reply is made to use.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    open: str
+    closes: tuple[str, ...]
+    anywhere: bool = False  # it may also open after the content has begun
+
+
+@dataclass(frozen=True)
+class Literal:
+    """Arguments written as one value, in JSON or a relative of it."""
+
+    quotes: tuple[str, ...] = ('"',)
+    escapes: bool = True  # a backslash in a string is an escape
+    bare_keys: bool = False
+    keywords: bool = False  # the outermost object is `(key=value, ...)`
+    constants: tuple[str, str, str] = ("true", "false", "null")
+    space: str = " "  # after a comma or a colon
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A JSON object that holds the tool's name as well as its arguments."""
+
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """Each argument between tags: a string as it is, anything else as JSON."""
+
+    open: str
+    close: str
+    padding: str = ""  # on both sides of a value
+    after: str = ""  # follows each argument
+    types: tuple[str, str] | None = None  # `$type` for a string and for the rest; None: JSON Schema's names
+
+
+@dataclass(frozen=True)
+class Calls:
+    """open, head arguments tail, separator, head arguments tail, ..., close"""
+
+    heads: tuple[str, ...]
+    arguments: Literal | Envelope | Tagged
+    tail: str = ""
+    opens: tuple[str, ...] = ("",)
+    separator: str | None = ""  # None: the model makes one call a turn
+    closes: tuple[str, ...] = ("",)
+    empty: str | None = None  # a whole call that has no arguments, if it has a spelling of its own
+    # An opening that ordinary text has too. It counts only where the content begins, for a declared tool.
+    unmarked: str | None = None
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """How a run of calls can begin, anywhere in the content."""
+        opens = (open for open in self.opens if open != self.unmarked)
+        return tuple(open + head for open in opens for head in self.all_heads)
+
+    @property
+    def all_heads(self) -> tuple[str, ...]:
+        return (*self.heads, self.empty) if self.empty else self.heads
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Markup around the content."""
+
+    open: str = ""
+    close: str = ""
+    before_calls: bool = False  # it is written, empty, before tool calls too
+    end: str = ""  # the last thing in a reply
+    others: tuple[str, ...] = ()  # more markup that carries nothing
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.open, self.close, self.end, *self.others)))
+
+
+THINK = Reasoning("<think>", ("</think>",))
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    name: str
+    signs: tuple[str, ...]  # a template that holds all of these writes this format
+    calls: Calls | None
+    reasoning: tuple[Reasoning, ...] = (THINK,)
+    frame: Frame = Frame()
+    padded: bool = True  # the template puts whitespace of its own between reasoning, content and calls
+    reasons: bool = True  # a constrained reply may open its own reasoning
+
+    @property
+    def parses_tools(self) -> bool:
+        return self.calls is not None
