@@ -1,0 +1,117 @@
+"""Who may use the server, and which part of the cache is theirs."""
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from keepwarm.api.failures import Failure
+from keepwarm.settings import HttpSettings
+
+_OPEN_PATHS = {"/health", "/v1/health"}
+_PROMPTLESS_PATHS = {"/v1/models", "/models", "/props", "/metrics"}
+# Nobody can register a name under these, so no web page can rebind one.
+_PRIVATE_SUFFIXES = (
+    ".localhost",
+    ".local",
+    ".localdomain",
+    ".internal",
+    ".lan",
+    ".home",
+    ".home.arpa",
+    ".svc",
+)
+
+
+def namespace(owner: str, salt: str) -> str:
+    """An owner's namespaces all start with the owner, and owners have one length."""
+    return f"{owner}salt:{_digest(salt.encode())}" if salt else owner
+
+
+def owns(owner: str, name: str) -> bool:
+    """Keyless clients do not own what a server with keys left in the same cache folder."""
+    return name.startswith(owner) if owner else not name.startswith("key:")
+
+
+def owner_of(request: Request) -> str:
+    """The identity of the request's API key; empty if the server has no keys."""
+    owner: str = request.scope["keepwarm.owner"]
+    return owner
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address is not None and (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Guard:
+    """ASGI middleware. With keys it demands one; with none it keeps web pages out."""
+
+    def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
+        self._app = app
+        self._owners = [_owner(key.encode()) for key in settings.api_keys]
+        self._own_names = {settings.host.lower(), socket.gethostname().lower()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+            headers = Headers(scope=scope)
+            scope["keepwarm.owner"] = owner = self.identify(headers)
+            if not self._owners:
+                failure = self._check_origin(headers) or self._check_host(scope, headers)
+            else:
+                failure = None if owner else Failure(401, "Invalid API Key")
+            if failure:
+                return await failure.response(scope["path"])(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def identify(self, headers: Headers) -> str:
+        """Digests have one length, and every one is compared, so timing tells nothing."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offers = [_owner(key.encode("latin-1")) for key in keys if key]
+        matches = [offer for offer in offers for known in self._owners if hmac.compare_digest(offer, known)]
+        return matches[0] if matches else ""
+
+    def _check_origin(self, headers: Headers) -> Failure | None:
+        origin = headers.get("origin")
+        if origin is None or origin.partition("://")[2].lower() == headers.get("host", "?").lower():
+            return None
+        return Failure(403, "a page of another origin may use this server only if it runs with --api-key")
+
+    def _check_host(self, scope: Scope, headers: Headers) -> Failure | None:
+        if self._is_private(headers.get("host", "")):
+            return None
+        # Across a network a public name is ordinary. Browsers send Origin with all but GET and HEAD.
+        reads = scope["method"] in ("GET", "HEAD") and scope["path"] not in _PROMPTLESS_PATHS
+        local = not scope.get("server") or is_loopback(scope["server"][0])
+        if local or reads or "origin" in headers:
+            return Failure(403, "this Host could be a rebound name: use an IP address, or run with --api-key")
+        return None
+
+    def _is_private(self, host: str) -> bool:
+        try:
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        except ValueError:
+            return False
+        known = name in self._own_names or name.endswith(_PRIVATE_SUFFIXES)
+        return known or "." not in name or _address(name) is not None
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _owner(key: bytes) -> str:
+    return f"key:{_digest(key)}/"
+
+
+def _digest(secret: bytes) -> str:
+    return hashlib.blake2b(secret, digest_size=16, person=b"keepwarm").hexdigest()

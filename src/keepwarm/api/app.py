@@ -1,0 +1,72 @@
+"""The ASGI application, and its OpenAPI document."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from keepwarm.api import body
+from keepwarm.api.access import Guard, owner_of
+from keepwarm.api.failures import Failure
+from keepwarm.api.routes import ROUTES, Compute, Generate
+from keepwarm.api.status import status_routes
+from keepwarm.api.wire import Json
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.service import Service
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> Json:
+        """Bodies are parsed off the event loop, out of FastAPI's sight, so their schemas are added here."""
+        if not self.openapi_schema:
+            models = [route.body for route in ROUTES]
+            _, schemas = models_json_schema(
+                [(model, "validation") for model in models], ref_template=_SCHEMAS
+            )
+            super().openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return super().openapi()
+
+
+def create_app(service: Service) -> FastAPI:
+    # The interactive docs pages would load scripts from a CDN.
+    app = _App(title="keepwarm", version=version("keepwarm"), docs_url=None, redoc_url=None)
+    for route in ROUTES:
+        _add(app, route, service)
+    app.include_router(status_routes(service))
+    for kind in (KeepwarmError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Guard, settings=service.settings.http)
+    if service.settings.http.api_keys:
+        app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+def _add(app: FastAPI, route: Generate | Compute, service: Service) -> None:
+    async def answer(request: Request) -> Response:
+        return await route.answer(service, await body.read(request), owner_of(request))
+
+    schema = {"$ref": _SCHEMAS.format(model=route.body.__name__)}
+    streams: Json = {"text/event-stream": {}} if isinstance(route, Generate) else {}
+    for path in route.paths:
+        app.add_api_route(
+            path,
+            answer,
+            methods=["POST"],
+            summary=route.summary,
+            include_in_schema=path == route.paths[0],
+            responses={200: {"content": streams}, "4XX": {"description": "An `error` object says why"}},
+            openapi_extra={
+                "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+            },
+        )
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    response = Failure.of(error).response(request.scope["path"])
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response

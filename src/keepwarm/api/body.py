@@ -1,0 +1,91 @@
+"""From a request's bytes to a checked model. The Content-Type is not consulted: curl users omit it."""
+
+import codecs
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from keepwarm.api import limits
+from keepwarm.errors import InvalidRequest
+
+Name = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
+Schema = Annotated[dict[str, Any], AfterValidator(limits.check_schema)]
+
+# An escaped backslash, a surrogate pair, or (captured) half of one.
+_ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+
+
+class Model(BaseModel):
+    """Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("should be an object")
+        return {key: value for key, value in data.items() if value is not None}
+
+
+M = TypeVar("M", bound=Model)
+
+
+def at_most(count: int) -> Any:
+    """A list's limit. Stopping at its first bad item keeps a refusal quick."""
+    return Field(max_length=count, fail_fast=True)
+
+
+async def read(request: Request) -> bytes:
+    too_large = HTTPException(413, f"the body is larger than {limits.BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"Content-Encoding {encoding} is not supported: send the body uncompressed")
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limits.BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidRequest("the body was cut short") from None
+    return bytes(data)
+
+
+def parse(model: type[M], data: bytes) -> M:
+    value = _load(data.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(value, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    limits.check_depth(value)
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise InvalidRequest(_explain(error)) from None
+
+
+def _load(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InvalidRequest(f"the body nests more than {limits.JSON_DEPTH} levels deep") from None
+    # Clients that cut text in the middle of an emoji would be stuck for good if this were refused.
+    mended = _ESCAPES.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
+    try:
+        return from_json(mended, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def _explain(error: ValidationError) -> str:
+    """Of a union's complaints, the deepest is about the member that the client meant."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    place = ".".join(str(step) for step in problem["loc"] if "[" not in str(step))
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{place[:200]}: {message}" if place else message

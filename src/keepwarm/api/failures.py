@@ -1,0 +1,58 @@
+"""From an exception to an HTTP status, and to the error body that each protocol's clients know."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.errors import ContextOverflow, InvalidRequest, KeepwarmError, QueueFull, ShuttingDown
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {InvalidRequest: 400, QueueFull: 429, ShuttingDown: 503}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+_CLIENT_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    overflow: ContextOverflow | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        if not isinstance(error, KeepwarmError):
+            log.error("a request failed unexpectedly", exc_info=error)
+            return cls(500, "internal error: see the server's log")
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        return cls(status, str(error), error if isinstance(error, ContextOverflow) else None)
+
+    def openai(self) -> Json:
+        return {"error": self._details("unavailable_error" if self.status == 503 else "server_error")}
+
+    def anthropic(self) -> Json:
+        server_type = "overloaded_error" if self.status == 503 else "api_error"
+        return {"type": "error", "error": self._details(server_type)}
+
+    def response(self, path: str) -> JsonResponse:
+        body = self.anthropic() if path.startswith("/v1/messages") else self.openai()
+        return JsonResponse(body, self.status, _HEADERS.get(self.status))
+
+    def _details(self, server_type: str) -> Json:
+        kind = server_type if self.status >= 500 else _CLIENT_TYPES.get(self.status, "invalid_request_error")
+        details: dict[str, Any] = {"message": self.message, "type": kind, "param": None, "code": self.status}
+        if self.overflow:
+            details["code"] = "context_length_exceeded"
+            details |= {"n_prompt_tokens": self.overflow.tokens, "n_ctx": self.overflow.maximum}
+        return details

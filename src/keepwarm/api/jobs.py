@@ -1,0 +1,95 @@
+"""From a checked body to work for the scheduler. This is slow enough to run off the event loop."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from keepwarm.api import access
+from keepwarm.api.options import Options
+from keepwarm.chat.conversation import Conversation
+from keepwarm.chat.renderer import Rendered
+from keepwarm.chat.reply.formats import spelled_controls
+from keepwarm.chat.reply.grammar import reply_constraint
+from keepwarm.chat.reply.parser import ReplyParser
+from keepwarm.engine.constraint import Constraint
+from keepwarm.engine.gbnf import Gbnf
+from keepwarm.errors import InvalidRequest
+from keepwarm.prompt import Prompt
+from keepwarm.runtime.request import Request
+from keepwarm.runtime.service import Service
+
+
+@dataclass(frozen=True)
+class Chat:
+    conversation: Conversation
+    rendered: Rendered
+    parser: ReplyParser
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    chat: Chat | None = None  # None: a raw completion
+
+
+class GenerationBody(Options):
+    @abstractmethod
+    def to_prompt(self, service: Service) -> Prompt: ...
+
+    @abstractmethod
+    def to_job(self, service: Service, owner: str) -> Job: ...
+
+    def _request(
+        self,
+        service: Service,
+        owner: str,
+        prompt: Prompt,
+        constraint: Constraint | None,
+        controls: frozenset[int] = frozenset(),
+    ) -> Request:
+        return Request(
+            prompt,
+            sampling=self.sampling(service.sampling, service.vocabulary, service.context),
+            constraint=constraint,
+            max_tokens=self.token_limit(service.settings.max_tokens),
+            stop=tuple(filter(None, self.stop)),
+            top_logprobs=self.logprob_count(),
+            spelled_controls=controls,
+            namespace=access.namespace(owner, self.cache_salt),
+            reuse=self.cache_prompt,
+            stream=self.stream,
+        )
+
+    def _grammar(self, service: Service, *, has_schema: bool) -> Constraint | None:
+        if self.grammar and has_schema:
+            raise InvalidRequest("give a grammar or a JSON schema, not both")
+        return Gbnf(service.vocabulary, self.grammar) if self.grammar else None
+
+
+class ConversationBody(GenerationBody):
+    """A chat protocol says how it spells a conversation; the rest is shared."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_format: Literal["auto", "deepseek", "none"] | None = None
+
+    @abstractmethod
+    def to_conversation(self) -> Conversation: ...
+
+    def render(self, service: Service) -> Rendered:
+        return service.renderer.render(self.to_conversation())
+
+    def to_prompt(self, service: Service) -> Prompt:
+        return self.render(service).prompt
+
+    def to_job(self, service: Service, owner: str) -> Job:
+        vocabulary, reply_format = service.vocabulary, service.reply_format
+        conversation = self.to_conversation()
+        rendered = service.renderer.render(conversation)
+        constraint = self._grammar(service, has_schema=conversation.output_schema is not None)
+        if constraint is None:
+            constraint = reply_constraint(reply_format, conversation, rendered.opener, vocabulary)
+        split_reasoning = (self.reasoning_format or service.settings.chat.reasoning_format) != "none"
+        parser = ReplyParser(reply_format, conversation, rendered.opener, split_reasoning)
+        controls = spelled_controls(reply_format, vocabulary)
+        request = self._request(service, owner, rendered.prompt, constraint, controls)
+        return Job(request, Chat(conversation, rendered, parser))

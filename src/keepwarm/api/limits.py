@@ -1,0 +1,42 @@
+"""What one request may hold. Each limit is well above real use; docs/limits.md lists them."""
+
+from typing import Any
+
+from pydantic_core import to_json
+
+from keepwarm.errors import InvalidRequest
+from keepwarm.settings import MIB
+
+BODY_BYTES = 16 * MIB
+JSON_DEPTH = 64
+MESSAGES = 20_000
+PARTS = 4_096  # content parts or tool calls in one message
+TOOLS = 1_024
+SCHEMA_BYTES = 256 * 1024
+GRAMMAR_CHARACTERS = 256 * 1024
+STOP_STRINGS = 256
+STOP_CHARACTERS = 1_024
+TOP_LOGPROBS = 100
+LOGIT_BIASES = 65_536
+NAME_CHARACTERS = 1_024  # a cache salt, or the name of a model or a tool
+CACHE_MARKS = 4
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return
+    raise InvalidRequest(f"the body nests more than {JSON_DEPTH} levels deep")
+
+
+def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(schema)) > SCHEMA_BYTES:
+        raise ValueError(f"a schema may take {SCHEMA_BYTES} bytes at most")
+    return schema

@@ -1,0 +1,208 @@
+"""OpenAI Chat Completions."""
+
+import time
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from keepwarm.api import limits, reports
+from keepwarm.api.body import Model, Name, Schema, at_most
+from keepwarm.api.delivery import Writer
+from keepwarm.api.failures import Failure
+from keepwarm.api.jobs import ConversationBody
+from keepwarm.api.options import TopLogprobs
+from keepwarm.api.protocols import content
+from keepwarm.api.protocols.content import Content, Markable, OutputFormat
+from keepwarm.api.turn import Grew, Opened, Step, Turn
+from keepwarm.api.wire import Json, data_frame, new_id
+from keepwarm.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from keepwarm.errors import InvalidRequest
+from keepwarm.runtime.request import Finished, Progress, Token
+
+DONE = b"data: [DONE]\n\n"
+
+
+class ChatFunction(Markable):
+    name: Name
+    description: str = ""
+    parameters: Schema = {}
+
+
+class ChatTool(Markable):
+    type: str = "function"
+    function: ChatFunction | None = None
+
+    def to_tool(self) -> Tool:
+        if not (function := self.function):
+            raise InvalidRequest('a tool must be {"type": "function", "function": {"name": ...}}')
+        ttl = self.cache_ttl or function.cache_ttl
+        return Tool(function.name, function.description, function.parameters, ttl)
+
+
+class ChatInvocation(Model):
+    name: str = ""
+    arguments: Any = ""
+
+
+class ChatCall(Markable):
+    id: str = ""
+    function: ChatInvocation
+
+    def to_call(self) -> ToolCall:
+        return ToolCall(self.function.name, content.json_text(self.function.arguments), self.id)
+
+
+class ChatMessage(Markable):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = []
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Annotated[list[ChatCall], at_most(limits.PARTS)] = []
+    tool_call_id: str = ""
+
+    def to_message(self) -> Message:
+        message = content.text_message(
+            self.role,
+            self.content,
+            reasoning=self.reasoning_content,
+            tool_calls=tuple(call.to_call() for call in self.tool_calls),
+            tool_call_id=self.tool_call_id,
+        )
+        return content.marked(message, self, *self.tool_calls)
+
+
+class ChatToolChoice(Model):
+    type: Literal["function"] = "function"
+    function: ChatFunction
+
+
+class ResponseFormat(OutputFormat):
+    json_schema: OutputFormat | None = None
+
+    def to_schema(self) -> dict[str, Any] | None:
+        if self.type != "text" and self.json_schema and self.json_schema.schema_ is not None:
+            return self.json_schema.schema_
+        return super().to_schema()
+
+
+class StreamOptions(Model):
+    include_usage: bool = False
+
+
+class ChatBody(ConversationBody, Markable):
+    unsupported: ClassVar = ConversationBody.unsupported | {
+        "functions": ([],),
+        "audio": (),
+        "modalities": (["text"],),
+        "add_generation_prompt": (True,),
+    }
+
+    messages: Annotated[list[ChatMessage], at_most(limits.MESSAGES)]
+    tools: Annotated[list[ChatTool], at_most(limits.TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    json_schema: Schema | None = None
+    reasoning_effort: Name | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs | None = Field(None, validation_alias=AliasChoices("top_logprobs", "n_probs"))
+    stream_options: StreamOptions = StreamOptions()
+
+    def to_conversation(self) -> Conversation:
+        tools = tuple(tool.to_tool() for tool in self.tools if content.is_offered(tool.type, "function"))
+        return Conversation(
+            content.history((message.to_message() for message in self.messages), self),
+            tools,
+            self._tool_choice(tools),
+            self.response_format.to_schema() if self.json_schema is None else self.json_schema,
+            content.thinking_for(self.reasoning_effort),
+            self.reasoning_effort,
+            self.chat_template_kwargs,
+        )
+
+    def logprob_count(self) -> int | None:
+        return self.top_logprobs or (0 if self.logprobs else None)
+
+    def _tool_choice(self, tools: tuple[Tool, ...]) -> ToolChoice:
+        if isinstance(self.tool_choice, str):
+            return content.choose_tools(tools, self.tool_choice, None, self.parallel_tool_calls)
+        return content.choose_tools(
+            tools, "required", self.tool_choice.function.name, self.parallel_tool_calls
+        )
+
+
+class ChatWriter(Writer[ChatBody]):
+    def __init__(self, body: ChatBody, turn: Turn) -> None:
+        super().__init__(body, turn)
+        self._head = {"id": new_id("chatcmpl-"), "created": int(time.time()), "model": self.model}
+        self._unreported: list[Token] = []  # tokens whose log-probabilities go with the next chunk
+        self._calls = 0
+
+    def whole(self, finished: Finished) -> Json:
+        reply = self.turn.reply()
+        message: Json = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.content or None
+            message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+        choice = self._choice(self.turn.tokens, self._finish_reason(finished), message=message)
+        totals = {"usage": reports.usage(finished), **reports.extras(self.turn, finished)}
+        return {**self._head, "object": "chat.completion", "choices": [choice], **totals}
+
+    def start(self) -> bytes:
+        return self._delta({"role": "assistant", "content": None})
+
+    def step(self, step: Step) -> bytes:
+        match step:
+            case Token() if step.logprobs:
+                self._unreported.append(step)
+            case Grew(block, text) if block.kind == "call":
+                return self._delta(
+                    {"tool_calls": [{"index": self._calls - 1, "function": {"arguments": text}}]}
+                )
+            case Grew(block, text):
+                return self._delta({"content" if block.kind == "text" else "reasoning_content": text})
+            case Opened(block) if block.kind == "call":
+                self._calls += 1
+                call = {"index": self._calls - 1, **_call(block.call_id, block.name, "")}
+                return self._delta({"tool_calls": [call]})
+            case Progress() if self.body.return_progress:
+                return self._delta({}, **reports.progress(step))
+            case Finished():
+                return self._finish(step)
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return self._delta({})
+
+    def fail(self, failure: Failure) -> bytes:
+        return data_frame(failure.openai())
+
+    def _finish(self, finished: Finished) -> bytes:
+        """Usage is always sent; a chunk with no choices goes only to clients that expect one."""
+        reason = self._finish_reason(finished)
+        totals = {"usage": reports.usage(finished), **reports.extras(self.turn, finished)}
+        if self.body.stream_options.include_usage:
+            return self._delta({}, reason) + self._chunk([], totals) + DONE
+        return self._delta({}, reason, **totals) + DONE
+
+    def _finish_reason(self, finished: Finished) -> str:
+        if finished.reason == "length":
+            return "length"
+        return "tool_calls" if self.turn.calls_tools else "stop"
+
+    def _delta(self, delta: Json, reason: str | None = None, **fields: Any) -> bytes:
+        tokens, self._unreported = self._unreported, []
+        return self._chunk([self._choice(tokens, reason, delta=delta)], fields)
+
+    def _chunk(self, choices: list[Json], fields: Json) -> bytes:
+        return data_frame({**self._head, "object": "chat.completion.chunk", "choices": choices, **fields})
+
+    def _choice(self, tokens: list[Token], reason: str | None, **fields: Json) -> Json:
+        entries = reports.logprobs(tokens, self.turn.service.vocabulary)
+        logprobs = {"content": entries} if entries else None
+        return {"index": 0, **fields, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,203 @@
+"""Raw prompts: llama-server's /completion and OpenAI's /v1/completions."""
+
+import dataclasses
+import time
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
+
+from keepwarm.api import reports
+from keepwarm.api.body import Schema
+from keepwarm.api.delivery import Writer
+from keepwarm.api.failures import Failure
+from keepwarm.api.jobs import GenerationBody, Job
+from keepwarm.api.options import RANDOM_SEED, TopLogprobs
+from keepwarm.api.protocols.chat import DONE, ResponseFormat, StreamOptions
+from keepwarm.api.turn import Step, Turn
+from keepwarm.api.wire import Json, data_frame, new_id
+from keepwarm.chat.reply.grammar import schema_constraint
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.errors import InvalidRequest
+from keepwarm.prompt import Prompt, Tokens, as_tokens
+from keepwarm.runtime.request import Finished, Progress, Token
+from keepwarm.runtime.service import Service
+from keepwarm.settings import Sampling
+
+STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
+
+
+def _as_pieces(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]
+    if not isinstance(value, str | list):
+        raise ValueError("should be a string or a list of token ids")
+    return [value] if isinstance(value, str) else value
+
+
+Pieces = Annotated[
+    list[StrictInt | str],
+    Field(fail_fast=True),
+    BeforeValidator(_as_pieces, json_schema_input_type=str | list[int | str]),
+]
+
+
+def tokenize(
+    pieces: list[int | str], vocabulary: Vocabulary, add_special: bool, parse_special: bool
+) -> Tokens:
+    """Token ids stand as they are, so only a prompt that starts with text gets a start token."""
+    ids = [piece for piece in pieces if isinstance(piece, int)]
+    vocabulary.check((min(ids), max(ids)) if ids else ())
+    if len(ids) == len(pieces):
+        return as_tokens(ids)
+    tokens = as_tokens()
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, int):
+            tokens.append(piece)
+        else:
+            tokens += vocabulary.encode(
+                piece, add_special=add_special and not index, parse_special=parse_special
+            )
+    return tokens
+
+
+def generation_settings(sampling: Sampling, max_tokens: int | None) -> Json:
+    limit = -1 if max_tokens is None else max_tokens
+    return {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)} | {
+        "seed": RANDOM_SEED if sampling.seed is None else sampling.seed,
+        "logit_bias": [{"token": token, "bias": bias} for token, bias in sampling.logit_bias.items()],
+        "n_predict": limit,
+        "max_tokens": limit,
+    }
+
+
+class CompletionBody(GenerationBody):
+    unsupported: ClassVar = GenerationBody.unsupported | {"suffix": ("",), "image_data": ([],)}
+
+    prompt: Pieces
+    n_probs: TopLogprobs | None = Field(None, validation_alias=AliasChoices("n_probs", "logprobs"))
+    json_schema: Schema | None = None
+    response_format: ResponseFormat = ResponseFormat()
+    return_tokens: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def to_prompt(self, service: Service) -> Prompt:
+        if len(self.prompt) > 1 and all(isinstance(piece, str) for piece in self.prompt):
+            raise InvalidRequest("a batch of prompts is not supported: send one request for each")
+        if not (tokens := tokenize(self.prompt, service.vocabulary, add_special=True, parse_special=True)):
+            raise InvalidRequest("the prompt is empty")
+        return Prompt.raw(tokens)
+
+    def to_job(self, service: Service, owner: str) -> Job:
+        schema = self.response_format.to_schema() if self.json_schema is None else self.json_schema
+        constraint = self._grammar(service, has_schema=schema is not None)
+        if schema is not None:
+            constraint = schema_constraint(schema, service.vocabulary)
+        return Job(self._request(service, owner, self.to_prompt(service), constraint))
+
+    def logprob_count(self) -> int | None:
+        return self.n_probs or None
+
+
+class NativeWriter(Writer[CompletionBody]):
+    def whole(self, finished: Finished) -> Json:
+        reply = self._piece(self.turn.tokens) | self._summary(finished)
+        return reply if self.body.return_tokens else reply | {"tokens": []}
+
+    def step(self, step: Step) -> bytes:
+        match step:
+            case Token():
+                return data_frame(self._piece([step]))
+            case Progress() if self.body.return_progress:
+                return data_frame(self._piece([]) | reports.progress(step))
+            case Finished():
+                return data_frame(self._piece([]) | self._summary(step))
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return data_frame(self._piece([]))
+
+    def fail(self, failure: Failure) -> bytes:
+        return data_frame(failure.openai())
+
+    def _piece(self, tokens: list[Token]) -> Json:
+        piece = {
+            "index": 0,
+            "content": "".join(token.text for token in tokens),
+            "tokens": [token.id for token in tokens],
+            "stop": False,
+            "id_slot": -1,
+            "tokens_predicted": len(self.turn.tokens),
+            "tokens_evaluated": len(self.turn.job.request.prompt.tokens),
+        }
+        if entries := reports.logprobs(tokens, self.turn.service.vocabulary):
+            piece["completion_probabilities"] = entries
+        return piece
+
+    def _summary(self, finished: Finished) -> Json:
+        request = self.turn.job.request
+        settings = generation_settings(request.sampling, request.max_tokens)
+        return {
+            "stop": True,
+            "model": self.model,
+            "tokens_predicted": finished.generated_tokens,
+            "generation_settings": settings | {"stop": request.stop, "n_probs": request.top_logprobs or 0},
+            "has_new_line": any("\n" in token.text for token in self.turn.tokens),
+            "truncated": finished.reason == "length" and finished.generated_tokens != request.max_tokens,
+            "stop_type": STOP_TYPES[finished.reason],
+            "stopping_word": finished.stop or "",
+            "tokens_cached": finished.prompt_tokens + max(finished.generated_tokens - 1, 0),
+            **reports.extras(self.turn, finished),
+        }
+
+
+class TextWriter(Writer[CompletionBody]):
+    def __init__(self, body: CompletionBody, turn: Turn) -> None:
+        super().__init__(body, turn)
+        self._head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time())}
+
+    def whole(self, finished: Finished) -> Json:
+        return self._piece(self.turn.tokens, finished) | self._totals(finished)
+
+    def step(self, step: Step) -> bytes:
+        match step:
+            case Token() if step.text or step.logprobs:
+                return data_frame(self._piece([step]))
+            case Progress() if self.body.return_progress:
+                return data_frame(self._piece([]) | reports.progress(step))
+            case Finished() if self.body.stream_options.include_usage:
+                last = self._piece([], step)
+                return data_frame(last) + data_frame(last | {"choices": []} | self._totals(step)) + DONE
+            case Finished():
+                return data_frame(self._piece([], step) | self._totals(step)) + DONE
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return data_frame(self._piece([]))
+
+    def fail(self, failure: Failure) -> bytes:
+        return data_frame(failure.openai())
+
+    def _piece(self, tokens: list[Token], finished: Finished | None = None) -> Json:
+        entries = reports.logprobs(tokens, self.turn.service.vocabulary)
+        choice = {
+            "index": 0,
+            "text": "".join(token.text for token in tokens),
+            "logprobs": _both_spellings(entries) if entries else None,
+            "finish_reason": finished and ("length" if finished.reason == "length" else "stop"),
+        }
+        return {**self._head, "model": self.model, "choices": [choice]}
+
+    def _totals(self, finished: Finished) -> Json:
+        return {"usage": reports.usage(finished), **reports.extras(self.turn, finished)}
+
+
+def _both_spellings(entries: list[Json]) -> Json:
+    """llama-server's `content`, and the lists that OpenAI's clients read."""
+    return {
+        "content": entries,
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [
+            {top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])} for entry in entries
+        ],
+    }

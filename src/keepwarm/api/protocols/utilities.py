@@ -1,0 +1,53 @@
+"""Routes that tokenize or render, and generate nothing."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from keepwarm.api.body import Model
+from keepwarm.api.jobs import ConversationBody
+from keepwarm.api.protocols import completions
+from keepwarm.api.wire import Json
+from keepwarm.runtime.service import Service
+
+
+class TokenizeBody(Model):
+    content: completions.Pieces = []
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Model):
+    tokens: Annotated[list[int], Field(fail_fast=True)] = []
+
+
+def tokenize(body: TokenizeBody, service: Service) -> Json:
+    vocabulary = service.vocabulary
+    tokens = completions.tokenize(body.content, vocabulary, body.add_special, body.parse_special)
+    if body.with_pieces:
+        return {"tokens": [{"id": token, "piece": _spell(vocabulary.piece(token))} for token in tokens]}
+    return {"tokens": tokens.tolist()}
+
+
+def detokenize(body: DetokenizeBody, service: Service) -> Json:
+    return {"content": service.vocabulary.decode(body.tokens)}
+
+
+def apply_template(body: ConversationBody, service: Service) -> Json:
+    """The text leaves out a start token that tokenizing it will add."""
+    text, vocabulary = body.render(service).text, service.vocabulary
+    if vocabulary.adds_bos and vocabulary.bos is not None:
+        text = text.removeprefix(vocabulary.decode([vocabulary.bos]))
+    return {"prompt": text}
+
+
+def count_tokens(body: ConversationBody, service: Service) -> Json:
+    return {"input_tokens": len(body.to_prompt(service).tokens)}
+
+
+def _spell(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

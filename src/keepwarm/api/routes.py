@@ -1,0 +1,84 @@
+"""Every route that takes a body: what it reads, and what answers it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
+
+from keepwarm.api import access
+from keepwarm.api.body import Model, parse
+from keepwarm.api.delivery import Delivery, Writer
+from keepwarm.api.jobs import GenerationBody, Job
+from keepwarm.api.protocols import utilities
+from keepwarm.api.protocols.chat import ChatBody, ChatWriter
+from keepwarm.api.protocols.completions import CompletionBody, NativeWriter, TextWriter
+from keepwarm.api.protocols.messages import MessagesBody, MessagesWriter
+from keepwarm.api.protocols.responses import ResponsesBody
+from keepwarm.api.protocols.responses_writer import ResponsesWriter
+from keepwarm.api.turn import Turn
+from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.prompt import Prompt
+from keepwarm.runtime.service import Service
+
+
+@dataclass(frozen=True)
+class Generate:
+    paths: tuple[str, ...]  # the route, then its aliases
+    summary: str
+    body: type[GenerationBody]
+    writer: type[Writer[Any]]
+
+    async def answer(self, service: Service, data: bytes, owner: str) -> Response:
+        def prepare() -> tuple[GenerationBody, Job]:
+            body = parse(self.body, data)
+            return body, body.to_job(service, owner)
+
+        body, job = await asyncio.to_thread(prepare)
+        return Delivery(self.writer(body, Turn(service, job)))
+
+
+@dataclass(frozen=True)
+class Compute:
+    paths: tuple[str, ...]
+    summary: str
+    body: type[Model]
+    function: Callable[[Any, Service], Json]
+
+    async def answer(self, service: Service, data: bytes, owner: str) -> Response:
+        return await asyncio.to_thread(lambda: JsonResponse(self.function(parse(self.body, data), service)))
+
+
+ROUTES: tuple[Generate | Compute, ...] = (
+    Generate(("/v1/chat/completions", "/chat/completions"), "OpenAI Chat Completions", ChatBody, ChatWriter),
+    Generate(("/v1/responses", "/responses"), "OpenAI Responses", ResponsesBody, ResponsesWriter),
+    Generate(("/v1/messages",), "Anthropic Messages", MessagesBody, MessagesWriter),
+    Generate(("/v1/completions",), "OpenAI Completions", CompletionBody, TextWriter),
+    Generate(("/completion", "/completions"), "llama-server's completion", CompletionBody, NativeWriter),
+    Compute(("/tokenize",), "Text to token ids", utilities.TokenizeBody, utilities.tokenize),
+    Compute(("/detokenize",), "Token ids to text", utilities.DetokenizeBody, utilities.detokenize),
+    Compute(("/apply-template",), "A chat's prompt, as text", ChatBody, utilities.apply_template),
+    Compute(
+        ("/v1/chat/completions/input_tokens", "/chat/completions/input_tokens"),
+        "Count a chat's tokens",
+        ChatBody,
+        utilities.count_tokens,
+    ),
+    Compute(
+        ("/v1/responses/input_tokens", "/responses/input_tokens"),
+        "Count a response's input tokens",
+        ResponsesBody,
+        utilities.count_tokens,
+    ),
+    Compute(("/v1/messages/count_tokens",), "Count a message's tokens", MessagesBody, utilities.count_tokens),
+)
+
+
+def locate(service: Service, path: str, data: bytes, owner: str) -> tuple[Prompt, str] | None:
+    """The prompt and namespace that a request would generate from; None if its route generates nothing."""
+    for route in ROUTES:
+        if isinstance(route, Generate) and path in route.paths:
+            body = parse(route.body, data)
+            return body.to_prompt(service), access.namespace(owner, body.cache_salt)
+    return None

@@ -1,0 +1,88 @@
+"""Runs the server: bind, load, serve until told to stop, drain, close."""
+
+import errno
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from keepwarm.api.access import is_loopback
+from keepwarm.api.app import create_app
+from keepwarm.errors import SetupError
+from keepwarm.runtime.service import Service
+from keepwarm.settings import HttpSettings, Settings
+
+__all__ = ["create_app", "serve"]
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 3
+# Longer than clients keep an idle connection, so they never reuse one that is being closed.
+IDLE_CONNECTION_SECONDS = 120
+
+
+def serve(settings: Settings) -> None:
+    with _listen(settings.http) as listener:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            service = Service(settings)
+        except KeyboardInterrupt:
+            return
+        try:
+            server = _Server(service)
+            # uvicorn hands each signal on to the handler that it found, after it has shut down.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            signal.signal(signal.SIGINT, server.handle_exit)
+            server.run([listener])
+        finally:
+            # The cache on disk survives a kill, so an impatient Ctrl-C may cut its writing short.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            service.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 3,
+        )
+        super().__init__(config)
+        self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            address = f"[{host}]" if ":" in host else host
+            print(f"keepwarm is serving {self._service.name} at http://{address}:{port}", flush=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping: running requests have %d s to finish", DRAIN_SECONDS)
+        self._service.drain(DRAIN_SECONDS)
+        await super().shutdown(sockets)
+
+
+def _listen(http: HttpSettings) -> socket.socket:
+    """Connections made while the model loads wait until it is ready."""
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        listener = socket.create_server((http.host, http.port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(
+                f"port {http.port} is in use: stop what holds it, or pass another --port"
+            ) from None
+        raise SetupError(f"cannot listen on {http.host}, port {http.port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not http.api_keys and not is_loopback(listener.getsockname()[0]):
+        log.warning("listening on %s with no --api-key: anyone who can reach it can use it", http.host)
+    return listener

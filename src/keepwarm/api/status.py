@@ -1,0 +1,84 @@
+"""Routes that describe the server, in llama-server's shapes."""
+
+import time
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request
+
+from keepwarm.api.access import owner_of
+from keepwarm.api.protocols.completions import generation_settings
+from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.runtime.service import Service
+
+
+def status_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    card, properties = _model_card(service), _properties(service)
+
+    @router.get("/health")
+    @router.get("/v1/health", include_in_schema=False)
+    async def health() -> JsonResponse:
+        return JsonResponse({"status": "ok"})
+
+    @router.get("/v1/models")
+    @router.get("/models", include_in_schema=False)
+    async def models() -> JsonResponse:
+        listing = {"name": service.name, "model": service.name, "capabilities": ["completion"]}
+        return JsonResponse({"object": "list", "data": [card], "models": [listing]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> JsonResponse:
+        """The one model answers to any name."""
+        return JsonResponse(card)
+
+    @router.get("/props")
+    async def props() -> JsonResponse:
+        return JsonResponse(properties)
+
+    @router.get("/slots")
+    async def slots(request: Request) -> JsonResponse:
+        views = await service.slots(owner_of(request))
+        shared = {"n_ctx": service.context, "speculative": False}
+        return JsonResponse(
+            [
+                {"id": view.id, "is_processing": view.busy, "n_prompt_tokens": view.tokens, **shared}
+                for view in views
+            ]
+        )
+
+    return router
+
+
+def _model_card(service: Service) -> Json:
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "keepwarm",
+        "max_model_len": service.context,
+        "meta": {
+            "n_ctx": service.context,
+            "n_ctx_train": service.model.trained_context,
+            "n_vocab": service.vocabulary.size,
+            "n_params": service.model.parameters,
+            "size": service.model.size,
+        },
+    }
+
+
+def _properties(service: Service) -> Json:
+    settings, vocabulary = service.settings, service.vocabulary
+    params = generation_settings(service.sampling, settings.max_tokens)
+    return {
+        "default_generation_settings": {"params": params, "n_ctx": service.context},
+        "total_slots": settings.engine.parallel,
+        "model_alias": service.name,
+        "model_path": str(settings.model),
+        "modalities": {"vision": False, "video": False, "audio": False},
+        "endpoint_slots": True,
+        "chat_template": service.renderer.source,
+        "bos_token": "" if vocabulary.bos is None else vocabulary.decode([vocabulary.bos]),
+        "eos_token": "" if vocabulary.eos is None else vocabulary.decode([vocabulary.eos]),
+        "build_info": f"keepwarm {version('keepwarm')}",
+        "is_sleeping": False,
+    }

@@ -1,0 +1,133 @@
+"""One generation, from submission to its last token, as steps that any protocol can spell."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from keepwarm.api.jobs import Job
+from keepwarm.api.wire import new_id
+from keepwarm.chat.conversation import Message, ToolCall
+from keepwarm.chat.reply.events import ArgumentsDelta, ReasoningDelta, ReplyEvent, ToolCallStart
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.request import Event, Finished, Progress, Token
+from keepwarm.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+BlockKind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    """An unbroken stretch of a reply. A call's text is its arguments."""
+
+    kind: BlockKind
+    index: int
+    name: str = ""
+    id: str = field(default_factory=lambda: new_id(""))
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def call_id(self) -> str:
+        return f"call_{self.id}"
+
+
+@dataclass(frozen=True)
+class Opened:
+    block: Block
+
+
+@dataclass(frozen=True)
+class Grew:
+    block: Block
+    text: str
+
+
+@dataclass(frozen=True)
+class Closed:
+    block: Block
+
+
+Step = Progress | Token | Opened | Grew | Closed | Finished
+
+
+class Turn:
+    def __init__(self, service: Service, job: Job) -> None:
+        """Submits the job, so a refusal is raised here, before anything has been sent."""
+        self.service, self.job = service, job
+        self.tokens: list[Token] = []
+        self.blocks: list[Block] = []
+        self.reasoning_tokens = 0
+        self.finished: Finished | None = None
+        self.generation = service.submit(job.request)
+
+    def steps(self, events: Iterable[Event]) -> Iterator[Step]:
+        """A token comes before what its text caused."""
+        chat = self.job.chat
+        for event in events:
+            if isinstance(event, Token):
+                self.tokens.append(event)
+                yield event
+                if chat and event.text:
+                    yield from self._grow(chat.parser.feed(event.text))
+                if self.blocks and self.blocks[-1].kind == "reasoning":
+                    self.reasoning_tokens += 1
+            elif isinstance(event, Finished):
+                self.finished = event
+                if chat:
+                    yield from self._grow(chat.parser.finish())
+                yield from map(Closed, self.blocks[-1:])
+                yield event
+            else:
+                yield event
+
+    def reply(self) -> Message:
+        calls = [block for block in self.blocks if block.kind == "call"]
+        return Message(
+            "assistant",
+            content="".join(block.text for block in self.blocks if block.kind == "text"),
+            reasoning="".join(block.text for block in self.blocks if block.kind == "reasoning"),
+            tool_calls=tuple(ToolCall(call.name, call.text or "{}", call.call_id) for call in calls),
+        )
+
+    @property
+    def calls_tools(self) -> bool:
+        return any(block.kind == "call" for block in self.blocks)
+
+    @property
+    def has_sequel(self) -> bool:
+        """Whether a next request is worth preparing for: a reply that was cut short seldom comes back."""
+        complete = self.finished is not None and self.finished.reason != "length"
+        wanted = self.job.request.reuse and self.service.settings.cache.idle_prefill
+        return complete and wanted and self.job.chat is not None
+
+    def anticipate(self) -> None:
+        """Queue the history as the next request will have it. It renders, so call it off the event loop."""
+        assert self.job.chat
+        try:
+            if prompt := self.service.renderer.anticipate(self.job.chat.conversation, self.reply()):
+                self.service.anticipate(prompt, self.job.request.namespace)
+        except KeepwarmError as error:
+            log.debug("no idle prefill for this reply: %s", error)
+
+    def _grow(self, events: list[ReplyEvent]) -> Iterator[Step]:
+        for event in events:
+            if isinstance(event, ToolCallStart):
+                yield from self._open("call", event.name)
+            elif event.text:
+                if not isinstance(event, ArgumentsDelta):
+                    kind: BlockKind = "reasoning" if isinstance(event, ReasoningDelta) else "text"
+                    if not self.blocks or self.blocks[-1].kind != kind:
+                        yield from self._open(kind)
+                self.blocks[-1].pieces.append(event.text)
+                yield Grew(self.blocks[-1], event.text)
+
+    def _open(self, kind: BlockKind, name: str = "") -> Iterator[Step]:
+        yield from map(Closed, self.blocks[-1:])
+        self.blocks.append(Block(kind, len(self.blocks), name))
+        yield Opened(self.blocks[-1])
