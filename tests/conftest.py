@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.models import BUILD, random_model
+from keepwarm.models.hub import fetch_model
+from tests.support.models import BUILD, SMOLLM2, random_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -20,8 +21,8 @@ def tiny_model():
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """A trained chat model."""
-    return BUILD / "smollm2.gguf"
+    """A trained chat model, downloaded and converted as `-hf` does it."""
+    return fetch_model(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

@@ -64,14 +64,15 @@ def add_flag(group: argparse._ActionsContainer, flag: Flag) -> None:
             arguments.given = [*arguments.given, Given(flag, name or "", text)]
 
     placeholder = flag.placeholder
+    optional = placeholder is not None and placeholder.startswith("[")
     group.add_argument(
         *flag.names,
         *flag.opposite.split(),
         action=Collect,
         dest="given",
         default=[],
-        nargs=0 if placeholder is None else "?" if placeholder.startswith("[") else None,
-        metavar=placeholder and placeholder.strip("[]"),
+        nargs=0 if placeholder is None else "?" if optional else None,
+        metavar=placeholder[1:-1] if placeholder and optional else placeholder,
         help=flag.help or argparse.SUPPRESS,
     )
 

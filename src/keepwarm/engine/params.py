@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cache
+from typing import Any
 
 import llama_cpp
 import psutil
@@ -49,11 +50,11 @@ def model_params(settings: EngineSettings) -> llama_cpp.llama_model_params:
     params.use_extra_bufts, params.no_host = settings.repack, not settings.host_buffers
     params.check_tensors = settings.check_tensors
     if settings.devices is not None:
-        params.devices = ctypes.addressof(_device_array(settings.devices))
+        params.devices = _address(_device_array(settings.devices))
     if settings.tensor_split:
         params.tensor_split = _split_array(settings.tensor_split)
     if settings.tensor_overrides:
-        params.tensor_buft_overrides = ctypes.addressof(_override_array(settings.tensor_overrides))
+        params.tensor_buft_overrides = _address(_override_array(settings.tensor_overrides))
     return params
 
 
@@ -86,6 +87,10 @@ def _cores() -> int:
 # The engine keeps pointers into the arrays below, so `cache` holds them for the life of the process.
 
 
+def _address(array: ctypes.Array[Any]) -> Any:
+    return ctypes.addressof(array)  # the bindings annotate these fields as arrays, but take addresses
+
+
 class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
@@ -99,7 +104,7 @@ def _device_array(names: tuple[str, ...]) -> ctypes.Array[ctypes.c_void_p]:
 def _split_array(shares: tuple[float, ...]) -> ctypes.Array[ctypes.c_float]:
     if len(shares) > (most := llama_cpp.llama_max_devices()):
         raise SetupError(f"--tensor-split has {len(shares)} shares, but the engine takes {most} at most")
-    return (ctypes.c_float * most)(*shares)
+    return (ctypes.c_float * int(most))(*shares)
 
 
 @cache

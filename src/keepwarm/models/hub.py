@@ -1,0 +1,61 @@
+"""`-hf REPO[:QUANT]`: from a name on the Hugging Face hub to a GGUF file on this machine."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from keepwarm.errors import SetupError
+from keepwarm.models.choice import choose, models_among
+from keepwarm.models.convert import converted
+from keepwarm.models.snapshot import Remote, Snapshot, downloaded
+
+log = logging.getLogger(__name__)
+
+
+def fetch_model(repo: str, file: str | None = None, token: str | None = None, offline: bool = False) -> Path:
+    """Download what is missing. When the hub can't be reached, serve what was downloaded before."""
+    name, _, quant = repo.partition(":")
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        raise SetupError(f"-hf: expected OWNER/NAME or OWNER/NAME:QUANT, not {repo!r}") from None
+    reason = "--offline is set"
+    if not offline:
+        try:
+            return _model_in(Remote(name, token), name, quant, file)
+        except SetupError as error:
+            raise SetupError(f"cannot serve {name}: {error}") from error
+        except Exception as error:  # the hub's client lets its HTTP library's own errors through
+            reason = _explain(error)
+    for snapshot in downloaded(name):
+        with suppress(SetupError):
+            path = _model_in(snapshot, name, quant, file)
+            log.info("using %s as it was downloaded: %s", path.name, reason)
+            return path
+    raise SetupError(f"cannot download {repo}: {reason}")
+
+
+def _model_in(snapshot: Snapshot, repo: str, quant: str, file: str | None) -> Path:
+    if not (file or models_among(snapshot.files)) and any(f.endswith(".safetensors") for f in snapshot.files):
+        if quant.upper() not in ("", "F16"):
+            raise SetupError(
+                f"it has only safetensors, which convert to F16; find a GGUF repository for {quant}"
+            )
+        return converted(snapshot, repo)
+    first, *_ = [snapshot.get(part) for part in choose(snapshot.files, quant, file)]
+    return first  # not resolved: the engine finds the other parts by this name
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated: accept its terms on its page, and set HF_TOKEN"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "there is no such repository, or it is private and needs HF_TOKEN"
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the hub answered with status {error.response.status_code}"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
