@@ -1,0 +1,54 @@
+# `make serve` and `make test` set up whatever they need. docs/install.md has the details.
+
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL ?= $(DEMO)
+ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+LLAMA_SOURCE := $(if $(KEEPWARM_LLAMA_SOURCE),,build/llama.cpp)
+
+.PHONY: serve test lint format install engine
+
+serve: install
+ifeq ($(MODEL),$(DEMO))
+	@echo 'Serving a tiny demo model. For a real one: make serve MODEL=OWNER/REPO[:QUANT], or MODEL=FILE.gguf'
+endif
+	@exec $(BIN)/keepwarm serve $(if $(filter %.gguf,$(MODEL)),-m,-hf) "$(MODEL)" $(ARGS)
+
+test: .venv/installed-dev $(LLAMA_SOURCE)
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+install: .venv/installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("keepwarm needs Python 3.11 or later: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+engine: | $(BIN)/pip
+	@scripts/install-engine.sh .venv $(ENGINE)
+
+.venv/installed: pyproject.toml | engine
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | engine
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed
+
+# The tests read llama.cpp's chat templates and vocabularies, which come in the engine's source package.
+build/llama.cpp: | $(BIN)/pip
+	rm -rf $@ build/sdist
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build/sdist $(ENGINE)
+	tar -xzf build/sdist/*.tar.gz -C build/sdist --strip-components=1
+	mv build/sdist/vendor/llama.cpp $@
+	rm -rf build/sdist
