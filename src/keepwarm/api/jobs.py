@@ -49,7 +49,7 @@ class GenerationBody(Options):
     ) -> Request:
         return Request(
             prompt,
-            sampling=self.sampling(service.sampling, service.vocabulary, service.context),
+            sampling=self.sampling(service.sampling, service.vocabulary),
             constraint=constraint,
             max_tokens=self.token_limit(service.settings.max_tokens),
             stop=tuple(filter(None, self.stop)),

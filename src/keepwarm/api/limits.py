@@ -19,7 +19,6 @@ STOP_CHARACTERS = 1_024
 TOP_LOGPROBS = 100
 LOGIT_BIASES = 65_536
 NAME_CHARACTERS = 1_024  # a cache salt, or the name of a model or a tool
-CACHE_MARKS = 4
 
 
 def check_depth(value: Any) -> None:

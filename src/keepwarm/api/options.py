@@ -13,8 +13,6 @@ from keepwarm.settings import Sampling
 
 INT32_MAX = 2**31 - 1
 RANDOM_SEED = 2**32 - 1
-# Dividing logits by less would overflow them, and the choice is greedy by then.
-COLDEST = 1e-4
 
 Count = Annotated[int, Field(ge=-1, le=INT32_MAX)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -85,13 +83,9 @@ class Options(Model):
                 raise ValueError(f"{name} is not supported: leave it out")
         return data
 
-    def sampling(self, defaults: Sampling, vocabulary: Vocabulary, context: int) -> Sampling:
-        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}
-        given = {name: value for name, value in given.items() if value is not None}
-        if self.temperature is not None and self.temperature < COLDEST:
-            given["temperature"] = 0.0
-        if self.repeat_last_n is not None and not 0 <= self.repeat_last_n <= context:
-            given["repeat_last_n"] = context
+    def sampling(self, defaults: Sampling, vocabulary: Vocabulary) -> Sampling:
+        names = self.model_fields_set.intersection(field.name for field in dataclasses.fields(Sampling))
+        given = {name: getattr(self, name) for name in names}
         if self.seed is not None:
             given["seed"] = None if self.seed in (-1, RANDOM_SEED) else self.seed % RANDOM_SEED
         if self.logit_bias is not None:

@@ -77,8 +77,8 @@ def _properties(service: Service) -> Json:
         "modalities": {"vision": False, "video": False, "audio": False},
         "endpoint_slots": True,
         "chat_template": service.renderer.source,
-        "bos_token": "" if vocabulary.bos is None else vocabulary.decode([vocabulary.bos]),
-        "eos_token": "" if vocabulary.eos is None else vocabulary.decode([vocabulary.eos]),
+        "bos_token": vocabulary.spelling(vocabulary.bos),
+        "eos_token": vocabulary.spelling(vocabulary.eos),
         "build_info": f"keepwarm {version('keepwarm')}",
         "is_sleeping": False,
     }

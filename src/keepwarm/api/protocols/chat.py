@@ -114,9 +114,8 @@ class ChatBody(ConversationBody, Markable):
             tools,
             self._tool_choice(tools),
             self.response_format.to_schema() if self.json_schema is None else self.json_schema,
-            content.thinking_for(self.reasoning_effort),
-            self.reasoning_effort,
-            self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
         )
 
     def logprob_count(self) -> int | None:

@@ -31,6 +31,8 @@ def _as_pieces(value: Any) -> Any:
         value = value[0]
     if not isinstance(value, str | list):
         raise ValueError("should be a string or a list of token ids")
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(item, str | list) for item in value):
+        raise ValueError("a batch of prompts is not supported: send one request for each")
     return [value] if isinstance(value, str) else value
 
 
@@ -81,8 +83,6 @@ class CompletionBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
 
     def to_prompt(self, service: Service) -> Prompt:
-        if len(self.prompt) > 1 and all(isinstance(piece, str) for piece in self.prompt):
-            raise InvalidRequest("a batch of prompts is not supported: send one request for each")
         if not (tokens := tokenize(self.prompt, service.vocabulary, add_special=True, parse_special=True)):
             raise InvalidRequest("the prompt is empty")
         return Prompt.raw(tokens)

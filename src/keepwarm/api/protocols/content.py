@@ -116,7 +116,3 @@ def choose_tools(
     if mode == "required" and not tools:
         raise InvalidRequest("tool_choice requires a call, but there are no tools")
     return ToolChoice(mode, name, parallel)
-
-
-def thinking_for(effort: str | None) -> bool | None:
-    return None if effort is None else effort != "none"

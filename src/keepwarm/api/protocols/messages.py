@@ -112,7 +112,7 @@ class MessagesBody(ConversationBody, Markable):
             for tool in self.tools
             if content.is_offered(tool.type, "custom")
         )
-        choice, effort = self.tool_choice, self.output_config.effort
+        choice = self.tool_choice
         return Conversation(
             content.history([content.text_message("system", self.system), *messages], self),
             tools,
@@ -123,9 +123,9 @@ class MessagesBody(ConversationBody, Markable):
                 not choice.disable_parallel_tool_use,
             ),
             (self.output_config.format or self.output_format).to_schema(),
-            self.thinking.type != "disabled" if self.thinking else content.thinking_for(effort),
-            effort,
-            self.chat_template_kwargs,
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            reasoning_effort=self.output_config.effort,
+            template_kwargs=self.chat_template_kwargs,
         )
 
 
@@ -145,7 +145,13 @@ class MessagesWriter(Writer[MessagesBody]):
         # Some clients read input usage from message_start alone, so it waits for the cached count.
         self._started = True
         usage = self._usage(step.cached if isinstance(step, Progress) else 0, 0)
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {
+            **self._head,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         return event_frame("message_start", message=message) + self._frames(step)
 
     def keep_alive(self) -> bytes:

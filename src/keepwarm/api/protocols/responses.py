@@ -166,9 +166,8 @@ class ResponsesBody(ConversationBody, Markable):
             tools,
             self._tool_choice(tools),
             self.text.format.to_schema(),
-            content.thinking_for(self.reasoning.effort),
-            self.reasoning.effort,
-            self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort,
+            template_kwargs=self.chat_template_kwargs,
         )
 
     def _tool_choice(self, tools: tuple[Tool, ...]) -> ToolChoice:
@@ -185,13 +184,13 @@ def _is_same_reply(earlier: Message, later: Message) -> bool:
 
 
 def _join(earlier: Message, later: Message) -> Message:
-    if len(earlier.tool_calls) >= limits.PARTS:
-        raise InvalidRequest(f"a reply may make {limits.PARTS} tool calls at most")
+    if len(earlier.tool_calls) + len(earlier.marks) >= limits.PARTS:
+        raise InvalidRequest(f"one reply may hold {limits.PARTS} tool calls and marks at most")
     marks = (dataclasses.replace(mark, offset=len(earlier.content) + mark.offset) for mark in later.marks)
     return Message(
         "assistant",
         earlier.content + later.content,
         earlier.reasoning + later.reasoning,
         earlier.tool_calls + later.tool_calls,
-        marks=(*earlier.marks, *marks)[-limits.CACHE_MARKS :],
+        marks=(*earlier.marks, *marks),
     )

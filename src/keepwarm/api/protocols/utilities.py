@@ -35,11 +35,7 @@ def detokenize(body: DetokenizeBody, service: Service) -> Json:
 
 
 def apply_template(body: ConversationBody, service: Service) -> Json:
-    """The text leaves out a start token that tokenizing it will add."""
-    text, vocabulary = body.render(service).text, service.vocabulary
-    if vocabulary.adds_bos and vocabulary.bos is not None:
-        text = text.removeprefix(vocabulary.decode([vocabulary.bos]))
-    return {"prompt": text}
+    return {"prompt": body.render(service).text}
 
 
 def count_tokens(body: ConversationBody, service: Service) -> Json:
