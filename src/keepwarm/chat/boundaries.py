@@ -17,9 +17,8 @@ def plan_flags(conversation: Conversation, tags: tuple[str, ...]) -> Flags:
     """Flags stand inside a field's outer whitespace, which templates trim."""
     flags: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for index, tool in enumerate(conversation.tools):
-        if tool.name and (not index or conversation.tools[index - 1].cache_ttl is not None):
-            flags[f"tool{index}"].append((0, f"tool{index}"))
-    leading = _leading(conversation)
+        if tool.name.strip() and (not index or conversation.tools[index - 1].cache_ttl is not None):
+            flags[f"tool{index}"].append((len(tool.name) - len(tool.name.lstrip()), f"tool{index}"))
     for index, message in enumerate(conversation.messages):
         content = message.content
         if not (rest := content.lstrip()):
@@ -30,8 +29,7 @@ def plan_flags(conversation: Conversation, tags: tuple[str, ...]) -> Flags:
         for mark in sorted(message.marks[-MAX_MARKERS:], key=lambda mark: mark.offset):
             if not _covers(mark, message):
                 found.append((max(start, mark.offset), f"mark{index}_{mark.offset}"))
-        if index == leading - 1 and conversation.tools:
-            found.append((len(content.rstrip()), "instructions"))
+
     return flags
 
 
@@ -44,14 +42,17 @@ class Outline:
         self.contents = [layout.flags.get(f"message{n}") for n in range(len(conversation.messages))]
         self.starts = [self._message_start(index) for index in range(len(self.contents))]
 
-    def end_of_text(self, offset: int) -> int | None:
-        """Where the message whose text is at `offset` ends, if a control token shows it."""
-        text, starts, ends = self._layout.text, self._layout.starts, self._layout.ends
-        index = bisect_left(starts, offset)
-        if index == len(starts):
+    def end(self, index: int) -> int | None:
+        """Where a message that is only text ends: past the control token that closes it, if there is one."""
+        if (offset := self._text_end(index)) is None:
             return None
-        closes = index + 1 < len(starts) and not text[ends[index] : starts[index + 1]].strip()
-        return starts[index + closes]
+        text, starts, ends = self._layout.text, self._layout.starts, self._layout.ends
+        control, following = bisect_left(starts, offset), bisect_left(self._flagged, offset)
+        limit = self._flagged[following] if following < len(self._flagged) else len(text)
+        if control == len(starts) or starts[control] > min(limit, offset + _HEADER_REACH):
+            return offset
+        closes = control + 1 < len(starts) and not text[ends[control] : starts[control + 1]].strip()
+        return starts[control + closes]
 
     def prompt(self, tokenized: Tokenized, opener: int) -> Prompt:
         # A repeat needs at least one token, for logits.
@@ -77,12 +78,20 @@ class Outline:
             sections=self._sections(tokenized, last),
         )
 
+    def _text_end(self, index: int) -> int | None:
+        if (start := self.contents[index]) is None:
+            return None
+        text, starts = self._layout.text, self._layout.starts
+        if text.startswith(core := self._conversation.messages[index].content.strip(), start):
+            return start + len(core)
+        control = bisect_left(starts, start)  # the template respelled it, as JSON perhaps
+        return starts[control] if control < len(starts) else None
+
     def _message_start(self, index: int) -> int | None:
         messages, content = self._conversation.messages, self.contents[index]
         # Reasoning and calls come before an assistant's content, so start from the message before it.
         if index and messages[index].role == "assistant" and messages[index - 1].role != "assistant":
-            before = self.contents[index - 1]
-            end = None if before is None else self.end_of_text(before)
+            end = self.end(index - 1)
             if end is not None and (content is None or end <= content):
                 return end
         return None if content is None else self._header_start(content)
@@ -122,7 +131,7 @@ class Outline:
         instructed = any(content is not None and content < text for content in self.contents[:leading])
         heads = [min(self._after(tools, opener), body)] if tools < text else []
         if instructed:
-            end = flags.get("instructions", text)
+            end = self._text_end(leading - 1) or text
             heads.append(end if end < tools < text else body)
         return heads
 

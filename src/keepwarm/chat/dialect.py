@@ -1,12 +1,12 @@
 """What a template takes, learned by trying it on small conversations."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from keepwarm.chat.conversation import Message, Tool, ToolCall
 from keepwarm.chat.ink import Ink
 from keepwarm.chat.messages import Dialect, template_messages, template_tools
-from keepwarm.chat.template import Template
 from keepwarm.errors import InvalidRequest
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
@@ -24,19 +24,16 @@ _TOOL = Tool(
 
 @dataclass
 class _Trial:
-    template: Template
+    render: Callable[[Mapping[str, Any]], str]
     dialect: Dialect
 
     def text(self, *messages: Message, **changes: Any) -> str:
         """Empty if the template refuses."""
         dialect = replace(self.dialect, **changes)
-        variables = {"messages": template_messages(messages, dialect, Ink()), "add_generation_prompt": True}
-        for tools in ({"tools": template_tools([_TOOL], Ink())}, {}):
-            try:
-                return self.template.render(variables | tools)
-            except InvalidRequest:
-                continue
-        return ""
+        return self._render(messages, dialect, _TOOL) or self._render(messages, dialect)
+
+    def takes(self, tool: Tool) -> bool:
+        return bool(self._render([_USER], self.dialect, tool))
 
     def in_order(self, *messages: Message) -> bool:
         text = self.text(*messages)
@@ -46,22 +43,37 @@ class _Trial:
     def learn(self, **changes: Any) -> None:
         self.dialect = replace(self.dialect, **changes)
 
+    def _render(self, messages: Sequence[Message], dialect: Dialect, *tools: Tool) -> str:
+        variables = {"messages": template_messages(messages, dialect, Ink()), "add_generation_prompt": True}
+        if tools:
+            variables["tools"] = template_tools(tools, dialect, Ink())
+        try:
+            return self.render(variables)
+        except InvalidRequest:
+            return ""
 
-def learn_dialect(template: Template) -> Dialect:
-    trial = _Trial(template, Dialect())
+
+def learn_dialect(render: Callable[[Mapping[str, Any]], str]) -> Dialect:
+    trial = _Trial(render, Dialect())
     if "Zuser" not in trial.text(_USER):
         trial.learn(content_parts="Zuser" in trial.text(_USER, content_parts=True))
+    if not trial.text(_USER, _ANSWER, _FOLLOW_UP):
+        trial.learn(reasoning_required=bool(trial.text(_USER, _ANSWER, _FOLLOW_UP, reasoning_required=True)))
     trial.learn(
         tools="Zdeclared" in trial.text(_USER),
+        bare_schemas=trial.takes(Tool("Zbare")),
         system="Zsystem" in trial.text(_SYSTEM, _USER),
         repeated_roles=trial.in_order(_USER, _FOLLOW_UP) and trial.in_order(_ANSWER, _USER),
     )
     _learn_calls(trial)
+    if (in_a_loop := trial.text(_SYSTEM, _USER, _CALL, _RESULT)) and "Zsystem" not in in_a_loop:
+        trial.learn(system=False)  # Mistral Nemo's shows it only when the last message is the user's
     trial.learn(
         late_system=trial.dialect.system
         and trial.in_order(_SYSTEM, _USER, _ANSWER, _ASIDE, _FOLLOW_UP)
         and trial.in_order(_USER, _ANSWER, _ASIDE, _FOLLOW_UP)
         and trial.in_order(_SYSTEM, _ASIDE, _USER),
+        lone_results=trial.in_order(_USER, _ANSWER, _RESULT),
         user_after_result=trial.in_order(_USER, _CALL, _RESULT, _FOLLOW_UP),
     )
     thinker, caller = replace(_ANSWER, reasoning="Zthought"), replace(_CALL, reasoning="Zthought")

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
 
 from keepwarm.chat.ink import FLAG, Masks
+from keepwarm.chat.patterns import longest_of
+
+_FLAGGED = re.compile(f"{FLAG}(\\w*){FLAG}")
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,18 @@ class Layout:
 
 class Scanner:
     def __init__(self, spellings: Iterable[str]) -> None:
-        self._pattern = re.compile(f"({_longest_of(sorted(spellings))})")
+        self._pattern = re.compile(longest_of(spellings))
 
     def has_control(self, text: str) -> bool:
         return self._pattern.search(text) is not None
 
     def scan(self, text: str, masks: Masks | None = None) -> Layout:
-        stretches = (masks.unescape(text) if masks else text).split(FLAG)
+        stretches = _FLAGGED.split(masks.unescape(text) if masks else text)
         starts: list[int] = []
         ends: list[int] = []
         flags: dict[str, int] = {}
         offset = 0
-        for stretch, label in zip(stretches[::2], [*stretches[1::2], ""], strict=False):
+        for stretch, label in zip(stretches[::2], [*stretches[1::2], ""], strict=True):
             for match in self._pattern.finditer(stretch):
                 starts.append(offset + match.start())
                 ends.append(offset + match.end())
@@ -52,16 +54,3 @@ def shared_length(first: str, second: str) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
     return low
-
-
-def _longest_of(words: list[str]) -> str:
-    """A pattern shaped as a trie: some vocabularies have thousands of control tokens."""
-    if len(words) <= 1:
-        return re.escape(words[0]) if words else "(?!)"
-    branches = [
-        re.escape(first) + _longest_of([word[1:] for word in group])
-        for first, group in groupby(filter(None, words), key=lambda word: word[0])
-    ]
-    if not words[0]:
-        branches.append("")
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -16,6 +16,7 @@ class Dialect:
     """What a template takes. Whatever it lacks is said in the roles that it has."""
 
     tools: bool = True
+    bare_schemas: bool = True  # a tool's schema may leave out "properties"
     system: bool = True
     late_system: bool = True  # a system message that is not the first stays in its place
     repeated_roles: bool = True
@@ -24,20 +25,23 @@ class Dialect:
     tool_calls: bool = True
     parallel_calls: bool = True
     tool_role: bool = True
+    lone_results: bool = True  # a tool result that follows no call
     object_arguments: bool = True
     named_ids: bool = False  # a call's id is all that tells the model its name
     reasoning_key: str = "reasoning_content"
+    reasoning_required: bool = False  # even if it is empty
     reasoning_beside_content: bool = True  # in a message with tool calls
 
 
-def template_tools(tools: Sequence[Tool], ink: Ink, *, sort: bool = False) -> list[Entry]:
+def template_tools(tools: Sequence[Tool], dialect: Dialect, ink: Ink, *, sort: bool = False) -> list[Entry]:
+    least = {} if dialect.bare_schemas else {"type": "object", "properties": {}}
     return [
         {
             "type": "function",
             "function": {
                 "name": ink.text(tool.name, f"tool{index}"),
                 "description": ink.text(tool.description),
-                "parameters": ink.value(tool.parameters, sort=sort),
+                "parameters": ink.value({**least, **tool.parameters}, sort=sort),
             },
         }
         for index, tool in enumerate(tools)
@@ -59,14 +63,20 @@ def _entries(messages: Sequence[Message], dialect: Dialect, ink: Ink) -> Iterato
     made = 0
     unanswered: dict[str, list[Entry]] = {}  # the latest calls, by the client's id
     for index, message in enumerate(messages):
-        entry: Entry = {"role": message.role, "content": ink.text(message.content, f"content{index}")}
-        if message.role == "tool":
+        entry: Entry = {
+            "role": message.role,
+            "content": ink.text(message.content, f"content{index}", prose=True),
+        }
+        if message.role == "tool" and not unanswered and not dialect.lone_results:
+            entry["role"] = "user"
+        elif message.role == "tool":
             call = _take(unanswered, message.tool_call_id) or _call(ToolCall("tool", ""), made, dialect, ink)
             entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        elif message.role == "assistant":
+            unanswered = {}
         if message.tool_calls:
             calls = [_call(call, made + n, dialect, ink) for n, call in enumerate(message.tool_calls)]
             made += len(calls)
-            unanswered = {}
             for original, call in zip(message.tool_calls, calls, strict=True):
                 unanswered.setdefault(original.id, []).append(call)
             if dialect.tool_calls:
@@ -75,8 +85,9 @@ def _entries(messages: Sequence[Message], dialect: Dialect, ink: Ink) -> Iterato
                 spelled = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
                 entry["content"] = _join(entry["content"], "\n".join(spelled))
         crowded = message.tool_calls and message.content and not dialect.reasoning_beside_content
-        if message.reasoning and not crowded:
-            entry[dialect.reasoning_key] = ink.text(message.reasoning, f"reasoning{index}")
+        required = message.role == "assistant" and dialect.reasoning_required
+        if required or (message.reasoning and not crowded):
+            entry[dialect.reasoning_key] = ink.text(message.reasoning, f"reasoning{index}", prose=True)
         yield entry
 
 

@@ -57,8 +57,8 @@ class Renderer:
             raise InvalidRequest("the chat template rendered an empty prompt")
         outline = Outline(conversation, layout)
         opener = writer.opener(conversation, layout.text)
-        if opener == len(layout.text) and (last := outline.contents[-1]) is not None:
-            opener = outline.end_of_text(last) or opener  # the template always writes its opener
+        if opener == len(layout.text):  # the template writes its opener unasked, or has none
+            opener = outline.end(len(conversation.messages) - 1) or opener
         control = bisect_right(layout.ends, opener)
         if control < len(layout.starts):
             opener = min(opener, layout.starts[control])  # never inside a control's spelling

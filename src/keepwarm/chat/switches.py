@@ -1,9 +1,9 @@
-"""The variables that steer a template: thinking, effort and the client's own."""
+"""The variables that steer a template: thinking, effort, and those that a flag or a client names."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from keepwarm.chat.conversation import Conversation
-from keepwarm.chat.template import Template
 from keepwarm.errors import InvalidRequest
 
 RESERVED = frozenset(
@@ -17,17 +17,66 @@ RESERVED = frozenset(
         "strftime_now",
     }
 )
+_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "enabled"}
+_OFF = {
+    "enable_thinking": False,
+    "thinking": False,
+    "thinking_mode": "disabled",
+    "thinking_budget": 0,
+    "disable_reasoning": True,
+}
+_EFFORT_NAMES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def switches(conversation: Conversation, template: Template) -> dict[str, Any]:
-    if reserved := RESERVED.intersection(conversation.template_kwargs):
-        raise InvalidRequest(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
-    thinking, effort = conversation.thinking, conversation.reasoning_effort
-    if thinking is None and effort is not None:
-        thinking = effort != "none"
-    found: dict[str, Any] = {}
-    if thinking is not None:
-        found |= {"enable_thinking": thinking, "thinking": thinking}
-    if effort not in (None, "none"):
-        found["reasoning_effort"] = effort
-    return found | dict(conversation.template_kwargs)
+class Switches:
+    def __init__(
+        self, source: str, sample: Callable[[Mapping[str, Any]], str], defaults: Mapping[str, Any]
+    ) -> None:
+        """`sample` renders a small chat with the given variables; empty if the template refuses them."""
+        self._defaults = defaults
+        self._efforts = [effort for effort in _EFFORTS if sample(_ON | _named(effort))] or _EFFORTS
+        # Some templates think unless the effort says otherwise, and some cannot stop at all.
+        known = (word for word in ("no_think", "none") if f"'{word}'" in source or f'"{word}"' in source)
+        none = next((word for word in known if sample(_OFF | _named(word))), None)
+        self._least = none or self._nearest("low")
+        asleep = none and sample(_ON) == sample(_ON | _named(none)) != sample(_ON | _named("high"))
+        self._usual = "high" if asleep else None
+
+    def chosen(self, conversation: Conversation) -> dict[str, Any]:
+        """What goes over the server's defaults."""
+        own = conversation.template_kwargs
+        if reserved := RESERVED.intersection(own):
+            raise InvalidRequest(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
+        asked = _first(own.get("reasoning_effort"), conversation.reasoning_effort)
+        effort = _first(asked, self._defaults.get("reasoning_effort"))
+        thinking = _first(
+            own.get("enable_thinking"),
+            conversation.thinking,
+            False if asked == "none" else None,
+            self._defaults.get("enable_thinking"),
+            None if effort is None else effort != "none",
+        )
+        if thinking is None:
+            return dict(own)
+        if not isinstance(thinking, bool):
+            raise InvalidRequest("enable_thinking must be true or false")
+        if not thinking:
+            return {**_OFF, **_named(self._least), **own}
+        effort = self._usual if effort in (None, "none") else self._nearest(effort)
+        return {**_ON, **({} if effort is None else _named(effort)), **own}
+
+    def _nearest(self, effort: Any) -> Any:
+        """Clients send levels that a template may refuse."""
+        if effort not in _EFFORTS:
+            return effort
+        wanted = _EFFORTS.index(effort)
+        return min(reversed(self._efforts), key=lambda level: abs(_EFFORTS.index(level) - wanted))
+
+
+def _named(effort: Any) -> dict[str, Any]:
+    return dict.fromkeys(_EFFORT_NAMES, effort)
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

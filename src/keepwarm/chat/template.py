@@ -53,7 +53,7 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         _deadline.set(time.monotonic() + MAX_SECONDS)
-        chunks = self._compiled.generate(variables)
+        chunks = self._compiled.generate(self._dates() | dict(variables))
         parts: list[str] = []
         length = 0
         try:
@@ -67,6 +67,13 @@ class Template:
         except Exception as error:  # a template can raise whatever Python can
             raise InvalidRequest(f"the chat template failed: {type(error).__name__}: {error}") from None
         return "".join(parts)
+
+    def _dates(self) -> dict[str, str]:
+        """Llama's templates fall back on a date of their own, which stays unless the date is fixed."""
+        dates = {"datetime": "%b %d %Y"} | ({"date_string": "%d %b %Y"} if self._date else {})
+        return {
+            name: self._strftime_now(pattern) for name, pattern in dates.items() if name in self.variables
+        }
 
     def _strftime_now(self, pattern: str) -> str:
         return (self._date or datetime.datetime.now()).strftime(pattern)
@@ -82,6 +89,7 @@ class _Sandbox(SandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
         )
         self.filters["tojson"] = _tojson
+        self.filters["safe"] = lambda value: value  # Jinja's makes the text around it HTML-escaped
         self.globals["raise_exception"] = _raise_exception
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -96,7 +104,7 @@ class _Sandbox(SandboxedEnvironment):
                 pass
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
         if type(function) is Macro:
             kwargs.pop("_loop_vars", None)
@@ -131,7 +139,12 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=list,
     )
 
 

@@ -28,6 +28,7 @@ class Tokenizer:
         self.controls = [spelling for spelling, special in specials.items() if special.control]
         # The engine cuts out longer tokens first, so one that holds a control's spelling hides it.
         self.scanner = Scanner(filter(Scanner(self.controls).has_control, specials))
+        self._control_spellings = {specials[spelling].token: spelling for spelling in self.controls}
         self._lead = self._find_lead()
         self._cache: OrderedDict[str, Tokens] = OrderedDict()
         self.cached_bytes = 0
@@ -58,7 +59,7 @@ class Tokenizer:
 
     def _encode(self, stretch: str, offset: int) -> Tokens:
         if self._lead and not offset:
-            return self._vocabulary.encode(stretch)
+            return self._as_text(stretch)
         with self._lock:
             if (tokens := self._cache.get(stretch)) is not None:
                 self._cache.move_to_end(stretch)
@@ -66,13 +67,27 @@ class Tokenizer:
         if self._lead and not self.scanner.has_control(stretch):
             tokens = self._vocabulary.encode(self._lead + stretch, parse_special=True)[1:]
         else:
-            tokens = self._vocabulary.encode(stretch)
+            tokens = self._as_text(stretch)
         with self._lock:
             if stretch not in self._cache and _size(stretch, tokens) <= self._capacity:
                 self._cache[stretch] = tokens
                 self.cached_bytes += _size(stretch, tokens)
                 while self.cached_bytes > self._capacity:
                     self.cached_bytes -= _size(*self._cache.popitem(last=False))
+        return tokens
+
+    def _as_text(self, text: str) -> Tokens:
+        """The engine reads some control tokens even when told not to: those are spelled in two parts."""
+        encode = self._vocabulary.encode
+        if not self.scanner.has_control(text):
+            return encode(text)
+        tokens = as_tokens()
+        for token in encode(text):
+            if token in self._control_spellings:
+                spelling = self._control_spellings[token]
+                tokens += encode(spelling[:1]) + encode(spelling[1:])
+            else:
+                tokens.append(token)
         return tokens
 
     def _find_lead(self) -> str:

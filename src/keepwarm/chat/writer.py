@@ -1,6 +1,8 @@
 """Writes a conversation out through one template, and finds the structure of the result."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from keepwarm.chat.boundaries import plan_flags
 from keepwarm.chat.conversation import Conversation, Message
@@ -8,7 +10,7 @@ from keepwarm.chat.dialect import learn_dialect
 from keepwarm.chat.ink import Ink, Masks, clean, flag
 from keepwarm.chat.layout import Layout, shared_length
 from keepwarm.chat.messages import template_messages, template_tools
-from keepwarm.chat.switches import switches
+from keepwarm.chat.switches import Switches
 from keepwarm.chat.template import LimitPassed, Template
 from keepwarm.chat.tokenizer import Tokenizer
 from keepwarm.errors import InvalidRequest
@@ -24,8 +26,10 @@ class Writer:
     def __init__(
         self, template: Template, tokenizer: Tokenizer, settings: ChatSettings, added_bos: str
     ) -> None:
-        self.template, self.dialect = template, learn_dialect(template)
         self._scanner, self._settings, self._added_bos = tokenizer.scanner, settings, added_bos
+        self.template = template
+        self.dialect = learn_dialect(lambda variables: template.render(self._defaults() | dict(variables)))
+        self._switches = Switches(template.source, self._sample, settings.template_kwargs)
         self._masks = Masks(tokenizer.controls, template.source)
 
     def lay_out(self, conversation: Conversation) -> Layout:
@@ -51,13 +55,16 @@ class Writer:
         if is_continued(conversation):
             before = self._try(replace(conversation, messages=messages[:-1]), Ink(), opened=False)
             return shared_length(text, before or "")
+        if "add_generation_prompt" not in self.template.variables:
+            return len(text)
         # The last round is enough to show the opener, and saves a rendering of the whole history.
         answers = (n for n in reversed(range(len(messages))) if messages[n].role == "assistant")
-        if (last := next(answers, 0)) > 1:
-            brief = replace(conversation, messages=(Message("user", "?"), *messages[last:]), tools=())
-            opened, closed = self._try(brief, Ink()), self._try(brief, Ink(), opened=False)
-            if opened and closed and text.endswith(opener := opened[shared_length(opened, closed) :]):
-                return len(text) - len(opener)
+        ending = messages[next(answers, len(messages)) :]
+        brief = replace(conversation, messages=(Message("user", "?"), *ending), tools=())
+        opened, closed = self._try(brief, Ink()), self._try(brief, Ink(), opened=False)
+        opener = opened[shared_length(opened, closed) :] if opened and closed else ""
+        if opener and text.endswith(opener):
+            return len(text) - len(opener)
         closed = self._try(conversation, Ink(), opened=False)
         return len(text) if closed is None else shared_length(text, closed)
 
@@ -73,7 +80,7 @@ class Writer:
         if not is_continued(conversation):
             return self._render(conversation, ink, opened=True)
         *history, last = conversation.messages
-        name, begun = ("content", last.content) if last.content else ("reasoning", last.reasoning)
+        name, begun = ("content", last.content) if last.content.strip() else ("reasoning", last.reasoning)
         end = len(begun.rstrip())
         if end:
             cut = ink.with_flag(f"{name}{len(history)}", end, "cut")
@@ -86,14 +93,26 @@ class Writer:
 
     def _render(self, conversation: Conversation, ink: Ink, *, opened: bool) -> str:
         try:
-            variables = Ink().value(self._settings.template_kwargs)
-            variables |= {
-                name: ink.value(value) for name, value in switches(conversation, self.template).items()
-            }
+            chosen = self._switches.chosen(conversation)
+            variables = self._defaults() | {name: ink.value(value) for name, value in chosen.items()}
             variables["messages"] = template_messages(conversation.messages, self.dialect, ink)
             if conversation.tools:
-                variables["tools"] = template_tools(conversation.tools, ink, sort=self._settings.sort_tools)
+                variables["tools"] = template_tools(
+                    conversation.tools, self.dialect, ink, sort=self._settings.sort_tools
+                )
         except RecursionError:
             raise InvalidRequest("a schema, argument or template variable is nested too deeply") from None
         variables["add_generation_prompt"] = opened
         return self.template.render(variables).removeprefix(self._added_bos)
+
+    def _defaults(self) -> dict[str, Any]:
+        return {name: Ink().value(value) for name, value in self._settings.template_kwargs.items()}
+
+    def _sample(self, variables: Mapping[str, Any]) -> str:
+        messages = template_messages([Message("user", "?")], self.dialect, Ink())
+        try:
+            return self.template.render(
+                {**self._defaults(), **variables, "messages": messages, "add_generation_prompt": True}
+            )
+        except InvalidRequest:
+            return ""

@@ -11,6 +11,8 @@ from keepwarm.errors import InvalidRequest
 from keepwarm.prompt import Tokens, as_tokens
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+# Harmony's control tokens, which the engine relabels as user-defined so that replies spell them out.
+_DEMOTED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Special:
     """A token that the engine cuts out of a text before it tokenises the rest."""
 
     token: int
-    control: bool  # otherwise user-defined: read whatever `parse_special` says
+    control: bool  # otherwise user-defined, as <think> is
     strips_left: bool  # swallows the whitespace before it
     strips_right: bool
 
@@ -83,7 +85,7 @@ class Vocabulary:
                     self.spelling(token),
                     Special(
                         token,
-                        control=bool(attributes & _CONTROL),
+                        control=bool(attributes & _CONTROL) or self.spelling(token) in _DEMOTED,
                         strips_left=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
                         strips_right=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
                     ),
