@@ -1,12 +1,12 @@
 """One server's view of a cache folder, which other servers and commands may be changing too."""
 
-import contextlib
 import os
 import shutil
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from keepwarm.errors import SetupError
 from keepwarm.settings import MIB, Settings
@@ -43,7 +43,7 @@ def open_store(settings: Settings, state_format: str) -> "DiskStore | None":
         return None
     folder = Folder(settings.cache.folder)
     try:
-        cap = _settle(folder, settings.cache.disk)
+        cap = folder.run_or_read(partial(_settle, folder, settings.cache.disk))
         weights = identify_weights(settings.model, folder)
         identity = state_identity(weights, settings.engine, state_format)
     except SetupError as error:
@@ -57,31 +57,16 @@ def open_store(settings: Settings, state_format: str) -> "DiskStore | None":
     return DiskStore(folder, cap, identity, weights.digest, name)
 
 
-def _settle(folder: Folder, asked: int | None) -> int:
+def _settle(folder: Folder, asked: int | None, session: Session) -> int:
     """Choose the cap, and bring the folder within it."""
-
-    def choose(session: Session) -> int:
-        if asked is None:
-            share = (shutil.disk_usage(folder.root).free + session.space()) // 5
-            return max(min(DEFAULT_CAP, share), SMALLEST_CAP)
-        if asked < SMALLEST_CAP:
-            raise SetupError(f"a cap of {readable_size(asked)} holds nothing")
-        return asked
-
-    def tidy(session: Session) -> int:
-        session.sweep(rows_too=False)
-        session.make_room(0, cap := choose(session))
-        return cap
-
-    try:
-        return folder.run(tidy)
-    except OSError as error:
-        if isinstance(error, TimeoutError) or not folder.index_path.exists():
-            raise
-        folder.writable = False
-        cap = folder.run(choose)
-        folder.warn_unwritable(error)
-        return cap
+    session.sweep(after_crash=False)
+    share = (shutil.disk_usage(folder.root).free + session.space()) // 5
+    cap = asked or max(min(DEFAULT_CAP, share), SMALLEST_CAP)
+    if cap < SMALLEST_CAP:
+        raise SetupError(f"a cap of {readable_size(cap)} holds nothing")
+    if folder.writable:
+        session.make_room(0, cap)
+    return cap
 
 
 class DiskStore:
@@ -106,14 +91,13 @@ class DiskStore:
             records, damaged, orphans = session.index.read(self.identity)
             if damaged:
                 self._warn_damaged(f"{len(damaged)} of the index's entries in {self.folder.place} are wrong")
-            if self.folder.writable:
-                session.remove_rows(damaged + orphans)
+            session.remove_rows(damaged + orphans)
             self._stamp = session.index.stamp()
             return records
 
         self.flush()
         try:
-            records = self.folder.run(load)
+            records = self.folder.run_or_read(load)
         except (OSError, SetupError) as error:
             self.folder.warn("index", f"cannot read the index in {self.folder.place} ({error})")
             return []
@@ -190,8 +174,7 @@ class DiskStore:
                     found.append(pins.read_pin(path))
                 except Damaged as error:
                     self.folder.warn("pin", f"{error}; that prompt is no longer pinned")
-                    with contextlib.suppress(OSError):
-                        path.unlink()
+                    session.remove_file(path)
             return found
 
         self.flush()
@@ -224,16 +207,13 @@ class DiskStore:
 
         def look_again(session: Session) -> bytes | memoryview | Exception:
             """Under the lock, nobody can be half way through removing or rewriting the file."""
-            sizes = session.index.query("SELECT size FROM records WHERE key = ?", key)
-            if not sizes:
-                return Gone(f"{path} was removed")
             try:
-                return read_sealed(path, key) if sizes[0][0] else b""
+                state = session.read(key)
             except Damaged as error:
                 self._warn_damaged(str(error))
-                if self.folder.writable:
-                    session.remove(key)  # so that it can be written again
+                session.remove(key)  # so that it can be written again
                 return error
+            return Gone(f"{path} was removed") if state is None else state
 
         state: bytes | memoryview | Exception
         try:

@@ -42,7 +42,7 @@ class Folder:
         self.warn(
             "write",
             f"cannot write to {self.place} ({error.strerror or error}); what it holds is still used, "
-            "but new prompts will not outlive a restart until that is fixed",
+            "but new prompts will not outlive a restart",
         )
 
     def run(self, work: Callable[[Session], T]) -> T:
@@ -69,6 +69,18 @@ class Folder:
             except IndexDamaged as error:
                 raise OSError(f"a new index is damaged too: {error}") from error
 
+    def run_or_read(self, work: Callable[[Session], T]) -> T:
+        """Like `run`, but a folder that cannot be written is from then on only read."""
+        try:
+            return self.run(work)
+        except OSError as error:
+            if isinstance(error, TimeoutError) or not self.writable or not self.index_path.exists():
+                raise
+            self.writable = False
+            result = self.run(work)
+            self.warn_unwritable(error)
+            return result
+
     def _run_locked(self, work: Callable[[Session], T]) -> T:
         # The mark stays behind if we crash or fail, and tells whoever is next to sweep.
         mark = self.root / "busy"
@@ -76,8 +88,8 @@ class Folder:
         with contextlib.suppress(OSError):  # a full disk must not keep us from deleting
             mark.touch(0o600)
         with plain_errors(), contextlib.closing(Index(self.index_path, writable=True)) as index:
-            is_new, session = index.prepare(), Session(self.root, index)
-            if (is_new or interrupted) and session.sweep(rows_too=True) and not interrupted:
+            is_new, session = index.prepare(), Session(self.root, index, writable=True)
+            if (is_new or interrupted) and session.sweep(after_crash=True) and not interrupted:
                 self.warn("index", f"the index in {self.place} is missing; starting it afresh")
             result = work(session)
             session.commit()
@@ -89,7 +101,7 @@ class Folder:
         try:
             with plain_errors(), contextlib.closing(Index(self.index_path, writable=False)) as index:
                 index.prepare()
-                return work(Session(self.root, index))
+                return work(Session(self.root, index, writable=False))
         except IndexDamaged as error:
             raise OSError(f"it is read-only and its index is damaged: {error}") from error
 

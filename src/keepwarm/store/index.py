@@ -1,15 +1,17 @@
 """The SQLite index: which records a folder holds. Nothing read from it is believed unchecked."""
 
 import sqlite3
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from keepwarm.store.files import BLOCK, private, space_for
-from keepwarm.store.record import Record, record_key
+from keepwarm.store.record import Record
 
 _SCHEMA = (
     "CREATE TABLE records (key BLOB PRIMARY KEY, identity BLOB, parent BLOB, start INTEGER, size INTEGER,"
@@ -20,6 +22,7 @@ _SCHEMA = (
     "CREATE TABLE weights (files BLOB, facts BLOB, checksum BLOB)",
     "CREATE TABLE totals (space INTEGER, stamp INTEGER)",
 )
+_NUMBERS = struct.Struct("<5Q").pack
 _IS_LEAF = "NOT EXISTS (SELECT 1 FROM records AS child WHERE child.parent = records.key)"
 _DISK_FAULTS = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "PERM", "READONLY")
 
@@ -89,10 +92,14 @@ class Index:
         """Changes whenever a record is removed."""
         return self._number("SELECT stamp FROM totals")
 
-    def recount(self) -> None:
-        space = self._number("SELECT CAST(total(max(space, 0)) AS INTEGER) FROM records")
+    def recount(self) -> int:
+        """Correct the total of file space. Returns how many files there should be."""
+        ((files, space),) = self.query(
+            "SELECT count(*), CAST(total(max(space, 0)) AS INTEGER) FROM records WHERE size != 0"
+        )
         if space != self.file_space():
             self.query("UPDATE totals SET space = ?", space)
+        return int(files)
 
     def __contains__(self, key: bytes) -> bool:
         return bool(self.query("SELECT 1 FROM records WHERE key = ?", key))
@@ -100,8 +107,8 @@ class Index:
     def keys(self) -> set[bytes]:
         return {row[0] for row in self.query("SELECT key FROM records")}
 
-    def file_names(self) -> set[bytes]:
-        return {row[0] for row in self.query("SELECT lower(hex(key)) FROM records WHERE size != 0")}
+    def file_names(self) -> set[str]:
+        return {row[0].decode() for row in self.query("SELECT lower(hex(key)) FROM records WHERE size != 0")}
 
     def is_leaf(self, key: bytes) -> bool:
         return bool(self.query(f"SELECT 1 FROM records WHERE key = ? AND {_IS_LEAF}", key))
@@ -121,58 +128,58 @@ class Index:
     def add(self, identity: bytes, record: Record) -> None:
         key, parent, namespace, start, tokens, size, used, traits = record
         name, space = namespace.encode("utf-8", "surrogatepass"), space_for(size)
-        row = (key, identity, parent, start, size, _seal(key, size), space, used, traits, name, tokens)
+        seal = _seal(identity, key, parent, name, start, tokens, size)
+        row = (key, identity, parent, start, size, seal, space, used, traits, name, tokens)
         self.query("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
         self.query("UPDATE totals SET space = space + ?", space)
 
     def touch(self, key: bytes, used: float, traits: int) -> None:
         self.query("UPDATE records SET used = ?, traits = ? WHERE key = ?", used, traits, key)
 
-    def remove(self, row: int) -> bytes:
-        """Returns the key that the row had."""
-        found = self.query(
-            "SELECT CAST(ifnull(key, '') AS BLOB), max(CAST(ifnull(space, 0) AS INTEGER), 0)"
-            " FROM records WHERE rowid = ?",
+    def key_of(self, row: int) -> bytes:
+        found = self.query("SELECT CAST(ifnull(key, '') AS BLOB) FROM records WHERE rowid = ?", row)
+        return found[0][0] if found else b""
+
+    def remove(self, row: int) -> None:
+        self.query(
+            "UPDATE totals SET stamp = random(), space = space"
+            " - ifnull((SELECT max(CAST(space AS INTEGER), 0) FROM records WHERE rowid = ?), 0)",
             row,
         )
-        if not found or self._db.execute("DELETE FROM records WHERE rowid = ?", (row,)).rowcount != 1:
+        if self._db.execute("DELETE FROM records WHERE rowid = ?", (row,)).rowcount != 1:
             raise IndexDamaged("it lists a record that it does not hold")
-        self.query("UPDATE totals SET space = space - ?, stamp = random()", found[0][1])
-        return bytes(found[0][0])
 
     def read(self, identity: bytes) -> tuple[list[Record], list[int], list[int]]:
         """A model's sound records, parents first; the rows that are damaged; and those with no parent."""
-        sound: list[tuple[int, Record]] = []
-        damaged = []
-        for row, key, parent, name, start, tokens, size, seal, used, traits in self._db.execute(
-            "SELECT rowid, key, parent, namespace, start, tokens, size, seal, used, traits"
+        sound, damaged = [], []
+        for row, seal, key, parent, name, start, tokens, size, used, traits in self._db.execute(
+            "SELECT rowid, seal, key, parent, namespace, start, tokens, size, used, traits"
             " FROM records WHERE identity = ?",
             (identity,),
         ):
             try:
-                namespace = name.decode("utf-8", "surrogatepass")
-                if (
-                    key == record_key(identity, parent, namespace, start, tokens)
-                    and seal == _seal(key, size)
-                    and 0 <= used < 1e11
-                    and type(traits) is int
-                ):
-                    sound.append((row, Record(key, parent, namespace, start, tokens, size, used, traits)))
-                    continue
-            except Exception:  # a flipped bit can give any field any type
-                pass
-            damaged.append(row)
-        sound.sort(key=lambda pair: pair[1].start)
+                intact = seal == _seal(identity, key, parent, name, start, tokens, size) and 0 <= used < 1e11
+            except (TypeError, struct.error):  # a flipped bit can give any field any type
+                intact = False
+            if intact and type(traits) is int:
+                namespace = name.decode("utf-8", "surrogatepass") if name else ""
+                sound.append(Record._make((key, parent, namespace, start, tokens, size, used, traits)))
+            else:
+                damaged.append(row)
+        sound.sort(key=attrgetter("start"))
         records, orphans, reachable = [], [], {b""}
-        for row, record in sound:
+        for record in sound:
             if record.parent in reachable:
                 reachable.add(record.key)
                 records.append(record)
             else:
-                orphans.append(row)
-        return records, damaged, orphans
+                orphans.append(record.key)
+        return records, damaged, [row for row in map(self.row_of, orphans) if row is not None]
 
 
-def _seal(key: bytes, size: int) -> int:
-    """The key vouches for everything that a record's state depends on, but not for its size."""
-    return xxhash.xxh3_64_intdigest(key, size) >> 1
+def _seal(
+    identity: bytes, key: bytes, parent: bytes, name: bytes, start: int, tokens: bytes, size: int
+) -> int:
+    """Ties a key to the fields it was derived from, and to the size. Far quicker than deriving it again."""
+    numbers = _NUMBERS(start, size, len(key), len(parent), len(name))
+    return xxhash.xxh3_64_intdigest(b"".join((numbers, identity, key, parent, name, tokens))) >> 1

@@ -1,0 +1,46 @@
+"""How long a disk store of 100,000 segments takes to open: python benchmarks/open_store.py [TOKENS ...]."""
+
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from keepwarm.settings import CacheSettings, Settings
+from keepwarm.store.disk import open_store
+from keepwarm.store.record import Record, record_key
+
+SEGMENTS, DEPTH = 100_000, 50
+
+
+def fill(settings: Settings, tokens: int) -> None:
+    store, rng, parent = open_store(settings, "benchmark"), random.Random(0), b""
+    assert store
+    for number in range(SEGMENTS):
+        start, ids = number % DEPTH * tokens, rng.randbytes(4 * tokens)
+        parent = parent if start else b""
+        key = record_key(store.identity, parent, "", start, ids)
+        store.write(Record(key, parent, "", start, ids, 1, time.time(), 0), b"x")
+        parent = key
+    store.close()
+
+
+def time_opening(settings: Settings) -> tuple[float, float]:
+    began = time.process_time()
+    store = open_store(settings, "benchmark")
+    assert store
+    opened = time.process_time()
+    assert len(store.records()) == SEGMENTS
+    listed = time.process_time()
+    store.close()
+    return opened - began, listed - opened
+
+
+if __name__ == "__main__":
+    print("CPU seconds, best of 3\ntokens a segment  open_store  records")
+    for tokens in map(int, sys.argv[1:] or ["64", "256", "1024"]):
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = Settings(Path(__file__), cache=CacheSettings(disk=2**35, folder=Path(scratch)))
+            fill(settings, tokens)
+            opening, listing = min((time_opening(settings) for _ in range(3)), key=sum)
+            print(f"{tokens:16}  {opening:10.2f}  {listing:7.2f}", flush=True)
