@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from keepwarm.api.failures import Failure
-from keepwarm.api.jobs import GenerationBody
+from keepwarm.api.preparation import GenerationBody
 from keepwarm.api.turn import Step, Turn
 from keepwarm.api.wire import Json, JsonResponse
 from keepwarm.runtime.request import Finished
@@ -54,7 +54,7 @@ class Delivery(Response):
         self._writer, self._turn = writer, writer.turn
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = self._stream(send) if self._turn.job.request.stream else self._whole(scope, receive, send)
+        sending = self._stream(send) if self._turn.request.stream else self._whole(scope, receive, send)
         sender = asyncio.create_task(sending)
         watcher = asyncio.create_task(_hang_up(receive))
         try:

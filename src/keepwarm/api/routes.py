@@ -10,7 +10,7 @@ from starlette.responses import Response
 from keepwarm.api import access
 from keepwarm.api.body import Model, parse
 from keepwarm.api.delivery import Delivery, Writer
-from keepwarm.api.jobs import GenerationBody, Job
+from keepwarm.api.preparation import GenerationBody, Prepared
 from keepwarm.api.protocols import utilities
 from keepwarm.api.protocols.chat import ChatBody, ChatWriter
 from keepwarm.api.protocols.completions import CompletionBody, NativeWriter, TextWriter
@@ -31,12 +31,12 @@ class Generate:
     writer: type[Writer[Any]]
 
     async def answer(self, service: Service, data: bytes, owner: str) -> Response:
-        def prepare() -> tuple[GenerationBody, Job]:
+        def prepare() -> tuple[GenerationBody, Prepared]:
             body = parse(self.body, data)
-            return body, body.to_job(service, owner)
+            return body, body.prepare(service, owner)
 
-        body, job = await asyncio.to_thread(prepare)
-        return Delivery(self.writer(body, Turn(service, job)))
+        body, prepared = await asyncio.to_thread(prepare)
+        return Delivery(self.writer(body, Turn(service, prepared)))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from keepwarm.api.jobs import Job
+from keepwarm.api.preparation import Prepared
 from keepwarm.api.wire import new_id
 from keepwarm.chat.conversation import Message, ToolCall
 from keepwarm.chat.reply.events import ArgumentsDelta, ReasoningDelta, ReplyEvent, ToolCallStart
@@ -57,18 +57,18 @@ Step = Progress | Token | Opened | Grew | Closed | Finished
 
 
 class Turn:
-    def __init__(self, service: Service, job: Job) -> None:
-        """Submits the job, so a refusal is raised here, before anything has been sent."""
-        self.service, self.job = service, job
+    def __init__(self, service: Service, prepared: Prepared) -> None:
+        """Submits the request, so a refusal is raised here, before anything has been sent."""
+        self.service, self.request, self.chat = service, prepared.request, prepared.chat
         self.tokens: list[Token] = []
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
         self.finished: Finished | None = None
-        self.generation = service.submit(job.request)
+        self.generation = service.submit(self.request)
 
     def steps(self, events: Iterable[Event]) -> Iterator[Step]:
         """A token comes before what its text caused."""
-        chat = self.job.chat
+        chat = self.chat
         for event in events:
             if isinstance(event, Token):
                 self.tokens.append(event)
@@ -103,15 +103,15 @@ class Turn:
     def has_sequel(self) -> bool:
         """Whether a next request is worth preparing for: a reply that was cut short seldom comes back."""
         complete = self.finished is not None and self.finished.reason != "length"
-        wanted = self.job.request.reuse and self.service.settings.cache.idle_prefill
-        return complete and wanted and self.job.chat is not None
+        wanted = self.request.reuse and self.service.settings.cache.idle_prefill
+        return complete and wanted and self.chat is not None
 
     def anticipate(self) -> None:
         """Queue the history as the next request will have it. It renders, so call it off the event loop."""
-        assert self.job.chat
+        assert self.chat
         try:
-            if prompt := self.service.renderer.anticipate(self.job.chat.conversation, self.reply()):
-                self.service.anticipate(prompt, self.job.request.namespace)
+            if prompt := self.service.renderer.anticipate(self.chat.conversation, self.reply()):
+                self.service.anticipate(prompt, self.request.namespace)
         except KeepwarmError as error:
             log.debug("no idle prefill for this reply: %s", error)
 

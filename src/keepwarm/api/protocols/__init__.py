@@ -1,1 +1,1 @@
-"""One translation per protocol: a body that becomes a job, and a writer that spells the reply."""
+"""One translation per protocol: a body that prepares a request, and a writer that spells the reply."""

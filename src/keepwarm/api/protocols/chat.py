@@ -9,8 +9,8 @@ from keepwarm.api import limits, reports
 from keepwarm.api.body import Model, Name, Schema, at_most
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
-from keepwarm.api.jobs import ConversationBody
 from keepwarm.api.options import TopLogprobs
+from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
 from keepwarm.api.protocols.content import Content, Markable, OutputFormat
 from keepwarm.api.turn import Grew, Opened, Step, Turn

@@ -10,8 +10,8 @@ from keepwarm.api import reports
 from keepwarm.api.body import Schema
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
-from keepwarm.api.jobs import GenerationBody, Job
 from keepwarm.api.options import RANDOM_SEED, TopLogprobs
+from keepwarm.api.preparation import GenerationBody, Prepared
 from keepwarm.api.protocols.chat import DONE, ResponseFormat, StreamOptions
 from keepwarm.api.turn import Step, Turn
 from keepwarm.api.wire import Json, data_frame, new_id
@@ -87,12 +87,12 @@ class CompletionBody(GenerationBody):
             raise InvalidRequest("the prompt is empty")
         return Prompt.raw(tokens)
 
-    def to_job(self, service: Service, owner: str) -> Job:
+    def prepare(self, service: Service, owner: str) -> Prepared:
         schema = self.response_format.to_schema() if self.json_schema is None else self.json_schema
         constraint = self._grammar(service, has_schema=schema is not None)
         if schema is not None:
             constraint = schema_constraint(schema, service.vocabulary)
-        return Job(self._request(service, owner, self.to_prompt(service), constraint))
+        return Prepared(self._request(service, owner, self.to_prompt(service), constraint))
 
     def logprob_count(self) -> int | None:
         return self.n_probs or None
@@ -127,14 +127,14 @@ class NativeWriter(Writer[CompletionBody]):
             "stop": False,
             "id_slot": -1,
             "tokens_predicted": len(self.turn.tokens),
-            "tokens_evaluated": len(self.turn.job.request.prompt.tokens),
+            "tokens_evaluated": len(self.turn.request.prompt.tokens),
         }
         if entries := reports.logprobs(tokens, self.turn.service.vocabulary):
             piece["completion_probabilities"] = entries
         return piece
 
     def _summary(self, finished: Finished) -> Json:
-        request = self.turn.job.request
+        request = self.turn.request
         settings = generation_settings(request.sampling, request.max_tokens)
         return {
             "stop": True,

@@ -13,7 +13,7 @@ from keepwarm.api import limits, reports
 from keepwarm.api.body import Model, Name, Schema, at_most
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
-from keepwarm.api.jobs import ConversationBody
+from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
 from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part
 from keepwarm.api.turn import Block, Closed, Grew, Opened, Step, Turn
@@ -191,7 +191,7 @@ class MessagesWriter(Writer[MessagesBody]):
     def _usage(self, cached: int, generated: int) -> Json:
         """The three input fields add up to the prompt. Writing to the cache has no price of its own here."""
         return {
-            "input_tokens": len(self.turn.job.request.prompt.tokens) - cached,
+            "input_tokens": len(self.turn.request.prompt.tokens) - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": generated,

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from keepwarm.api import limits
 from keepwarm.api.body import Model, Name, Schema, at_most
-from keepwarm.api.jobs import ConversationBody
+from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
 from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part
 from keepwarm.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice

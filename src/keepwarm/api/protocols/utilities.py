@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from keepwarm.api.body import Model
-from keepwarm.api.jobs import ConversationBody
+from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import completions
 from keepwarm.api.wire import Json
 from keepwarm.runtime.service import Service

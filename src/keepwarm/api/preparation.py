@@ -27,7 +27,7 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Job:
+class Prepared:
     request: Request
     chat: Chat | None = None  # None: a raw completion
 
@@ -37,7 +37,7 @@ class GenerationBody(Options):
     def to_prompt(self, service: Service) -> Prompt: ...
 
     @abstractmethod
-    def to_job(self, service: Service, owner: str) -> Job: ...
+    def prepare(self, service: Service, owner: str) -> Prepared: ...
 
     def _request(
         self,
@@ -81,7 +81,7 @@ class ConversationBody(GenerationBody):
     def to_prompt(self, service: Service) -> Prompt:
         return self.render(service).prompt
 
-    def to_job(self, service: Service, owner: str) -> Job:
+    def prepare(self, service: Service, owner: str) -> Prepared:
         vocabulary, reply_format = service.vocabulary, service.reply_format
         conversation = self.to_conversation()
         rendered = service.renderer.render(conversation)
@@ -92,4 +92,4 @@ class ConversationBody(GenerationBody):
         parser = ReplyParser(reply_format, conversation, rendered.opener, split_reasoning)
         controls = spelled_controls(reply_format, vocabulary)
         request = self._request(service, owner, rendered.prompt, constraint, controls)
-        return Job(request, Chat(conversation, rendered, parser))
+        return Prepared(request, Chat(conversation, rendered, parser))
