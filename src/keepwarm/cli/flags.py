@@ -99,7 +99,7 @@ FLAGS = {
              "REASONING_PRESERVE", "--no-reasoning-preserve", adds=True),
     ],
     "sampling defaults": [
-        Flag("--temp --temperature F", "sampling.temperature", lambda text: max(0.0, v.number()(text)),
+        Flag("--temp --temperature F", "sampling.temperature", v.temperature,
              "0 is greedy (default: 0.8)", "TEMPERATURE"),
         Flag("--top-k N", "sampling.top_k", v.integer(0, special={"-1": 0}), "0 off (default: 40)", "TOP_K"),
         Flag("--top-p F", "sampling.top_p", v.number(0, 1), "1 off (default: 0.95)", "TOP_P"),
@@ -107,7 +107,7 @@ FLAGS = {
         Flag("--typical --typical-p F", "sampling.typical_p", v.number(0, 1), "1 off (default: 1)"),
         Flag("--repeat-penalty F", "sampling.repeat_penalty", v.number(0.001, 1000),
              "1 off (default: 1)", "REPEAT_PENALTY"),
-        Flag("--repeat-last-n N", "sampling.repeat_last_n", v.integer(0),
+        Flag("--repeat-last-n N", "sampling.repeat_last_n", v.integer(0, 2**20),
              "tokens that the penalties look back on (default: 64)"),
         Flag("--presence-penalty F", "sampling.presence_penalty", v.number(-1000, 1000),
              "0 off (default: 0)", "PRESENCE_PENALTY"),

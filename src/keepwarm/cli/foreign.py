@@ -66,6 +66,7 @@ _IGNORED = {
         -bs --backend-sampling $BACKEND_SAMPLING
         --moe-cache-mib MIB $MOE_CACHE_MIB
         --moe-cache-cpu-share F $MOE_CACHE_CPU_SHARE
+        --log-prompts-dir DIR
         --tags TAGS $TAGS
         --log-colors [STATE] $LOG_COLORS
         --log-prefix / --no-log-prefix $LOG_PREFIX
@@ -95,13 +96,14 @@ _REFUSED = {
         -hfd -hfrd --hf-repo-draft --spec-draft-hf REPO $SPEC_DRAFT_HF_REPO
         --spec-type KIND $SPEC_TYPE =none
         --spec-default
+        -lcs --lookup-cache-static -lcd --lookup-cache-dynamic FILE
         --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min --draft-p-split N
         --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --spec-draft-p-split N
         -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft VALUE
         -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft -td --threads-draft -cd --ctx-size-draft VALUE
     """,
     "LoRA adapters and control vectors are not supported; merge them into the model": """
-        --lora --lora-scaled --control-vector --control-vector-scaled FILE
+        --lora --lora-scaled --control-vector --control-vector-scaled --control-vector-layer-range VALUE
         --lora-init-without-apply
     """,
     "embeddings and reranking are not supported": """
@@ -128,6 +130,7 @@ _REFUSED = {
         --api-prefix PATH $API_PREFIX
         --cors-origins ORIGINS $CORS_ORIGINS
         --cors-methods --cors-headers LIST
+        --cors-credentials / --no-cors-credentials
     """,
     "one server runs one model, from -m or -hf": """
         --models-dir DIR $MODELS_DIR
@@ -138,6 +141,7 @@ _REFUSED = {
     """,
     "this is not supported": """
         --override-kv VALUES
+        --ple --shard FILE $SHARD
         --rpc SERVERS $RPC
         --tools NAMES $TOOLS
         -ag --agent $AGENT

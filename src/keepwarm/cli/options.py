@@ -80,6 +80,8 @@ def _model(top: Options, hub: Options, on_command_line: set[str]) -> Options:
     path: Path | None = top.get("model")
     if {"model", "hub.repo"} <= on_command_line:
         raise SetupError("give either -m or -hf, not both")
+    if "file" in hub and "repo" not in hub:
+        raise SetupError("-hff needs -hf, the repository that holds the file")
     if "repo" in hub and "model" not in on_command_line:
         from keepwarm.models.hub import fetch_model
 

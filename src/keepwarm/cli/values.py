@@ -18,6 +18,7 @@ Reader = Callable[[str], Any]
 _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3e38
 _RANDOM_SEED = 2**32 - 1
+_COLDEST = 1e-4  # dividing logits by less would overflow them
 _MAX_THREADS = 512
 _MAX_FILE_BYTES = 4 * MIB
 _BOOLEANS = {"on": True, "true": True, "1": True, "enabled": True}
@@ -104,6 +105,11 @@ def threads(text: str) -> int:
     return int(integer(1, _MAX_THREADS, dict.fromkeys(("-1", "0"), os.cpu_count() or 1))(text))
 
 
+def temperature(text: str) -> float:
+    value = number(-1000, 1000)(text)
+    return value if value >= _COLDEST else 0.0
+
+
 def seed(text: str) -> int | None:
     value: int = integer(-1, _RANDOM_SEED)(text)
     return None if value in (-1, _RANDOM_SEED) else value
@@ -151,7 +157,7 @@ def template(text: str) -> str:
 
 
 def keys(text: str) -> tuple[str, ...]:
-    return _some_keys([key for row in csv.reader(text.splitlines()) for key in row])
+    return _some_keys([key for row in csv.reader(text.splitlines(), skipinitialspace=True) for key in row])
 
 
 def key_file(text: str) -> tuple[str, ...]:
@@ -168,7 +174,7 @@ def _some_keys(texts: list[str]) -> tuple[str, ...]:
 def logit_bias(text: str) -> dict[int, float]:
     if not (match := re.fullmatch(r"(\d{1,9})([-+].+)", text)):
         raise ValueError(f"expected a token id and a signed bias, like 15043+1, not {text!r}")
-    return {int(match[1]): -math.inf if match[2] == "-inf" else number()(match[2])}
+    return {int(match[1]): -math.inf if match[2] == "-inf" else number(-1e9, 1e9)(match[2])}
 
 
 def shares(text: str) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """Settings, as the engine's own parameter structures."""
 
 import ctypes
+import re
 from functools import cache
 from typing import Any
 
@@ -109,5 +110,10 @@ def _split_array(shares: tuple[float, ...]) -> ctypes.Array[ctypes.c_float]:
 
 @cache
 def _override_array(overrides: tuple[tuple[str, str], ...]) -> ctypes.Array[_Override]:
+    for pattern, _ in overrides:
+        try:
+            re.compile(pattern)
+        except re.error as error:  # the engine would blame the model's file
+            raise SetupError(f"--override-tensor: {pattern} is not a regular expression: {error}") from None
     entries = [_Override(pattern.encode(), devices.buffer_type(name)) for pattern, name in overrides]
     return (_Override * (len(entries) + 1))(*entries)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ _INDEX = "model.safetensors.index.json"
 def converted(snapshot: Snapshot, repo: str) -> Path:
     try:
         return _convert(snapshot, repo)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, struct.error) as error:
         raise SetupError(f"its files are damaged or unusual ({type(error).__name__}: {error})") from error
 
 

@@ -61,10 +61,10 @@ class Llama:
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         config = self._config
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_context_length(int(config["max_position_embeddings"]))
+        writer.add_embedding_length(int(config["hidden_size"]))
+        writer.add_block_count(int(config["num_hidden_layers"]))
+        writer.add_feed_forward_length(int(config["intermediate_size"]))
         writer.add_head_count(self._heads)
         writer.add_head_count_kv(self._kv_heads)
         writer.add_key_length(self._head)

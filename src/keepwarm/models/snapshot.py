@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 _LISTING_SECONDS = 15
 
@@ -19,15 +18,14 @@ class Snapshot(Protocol):
 
 class Remote:
     def __init__(self, repo: str, token: str | None) -> None:
-        info = huggingface_hub.model_info(repo, token=token, timeout=_LISTING_SECONDS)
-        self._repo, self._token, self._revision = repo, token, info.sha
+        self._hub = HfApi(token=token, library_name="keepwarm")
+        info = self._hub.model_info(repo, timeout=_LISTING_SECONDS)
+        self._repo, self._revision = repo, info.sha
         self.files = [sibling.rfilename for sibling in info.siblings or ()]
 
     def get(self, file: str) -> Path:
-        """The hub's client shows progress, and keeps no file that is incomplete."""
-        return Path(
-            huggingface_hub.hf_hub_download(self._repo, file, revision=self._revision, token=self._token)
-        )
+        """The hub's client shows progress, and gives a file its name only when it is whole."""
+        return Path(self._hub.hf_hub_download(self._repo, file, revision=self._revision))
 
 
 @dataclass
