@@ -24,6 +24,12 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
     return index if differs[index] else length
 
 
+def extremes(tokens: Tokens) -> tuple[int, int]:
+    """The lowest and the highest id."""
+    ids = np.frombuffer(tokens, np.intc)
+    return int(ids.min()), int(ids.max())
+
+
 @dataclass(frozen=True)
 class Marker:
     """A client's request to keep the prefix that ends at `position` for `ttl` seconds."""

@@ -18,7 +18,7 @@ class Candidates:
         data = self._rows.ctypes.data_as(llama_cpp.llama_token_data_p)
         self._array = llama_cpp.llama_token_data_array(data=data, size=len(tokens), selected=-1, sorted=False)
 
-    def apply(self, sampler: llama_cpp.llama_sampler_p) -> "Candidates":
+    def apply(self, sampler: "llama_cpp.llama_sampler_p") -> "Candidates":
         llama_cpp.llama_sampler_apply(sampler, ctypes.byref(self._array))
         return self
 

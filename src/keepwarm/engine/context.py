@@ -52,7 +52,7 @@ class Context:
 
         self._batch = batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)
         self._tokens, self._positions, self._outputs, counts = (
-            np.ctypeslib.as_array(field, (self.batch_size,))  # type: ignore[arg-type]
+            np.ctypeslib.as_array(field, (self.batch_size,))
             for field in (batch.token, batch.pos, batch.logits, batch.n_seq_id)
         )
         counts[:] = 1
@@ -113,7 +113,7 @@ class Context:
         address = state.ctypes.data_as(_BYTES)
         written = llama_cpp.llama_state_seq_get_data_ext(
             self._pointer, address, len(state), sequence, partial
-        )  # type: ignore[arg-type]
+        )
         if not written or written != len(state):
             raise EngineFailure("the engine failed to save a sequence")
         return state.data
@@ -123,7 +123,7 @@ class Context:
         with engine_errors() as errors:
             read = llama_cpp.llama_state_seq_set_data_ext(
                 self._pointer, address, len(state), sequence, partial
-            )  # type: ignore[arg-type]
+            )
         if read and read == len(state):
             return
         if any("available cells" in error for error in errors):
@@ -134,4 +134,5 @@ class Context:
         pointer = llama_cpp.llama_get_logits_ith(self._pointer, index)
         if not pointer:
             raise EngineFailure("the engine gave no logits")
-        return np.frombuffer(ctypes.cast(pointer, ctypes.POINTER(self._logits_type)).contents, np.float32)
+        logits = ctypes.cast(pointer, ctypes.POINTER(self._logits_type)).contents
+        return np.frombuffer(memoryview(logits), np.float32)

@@ -56,7 +56,7 @@ def _trial(context: Context, state: Snapshots) -> Probed | None:
 
     faithful = True
     for sequence, kept in ((0, _MIDDLE), (state.count - 1, _CUT + 1), (0, 0)):
-        state.keep_rows(sequence, 0, kept if state.has_rows else 0)
+        state.keep_rows(sequence, 0, kept)
         if state.has_rows and kept < _CUT:
             state.load_rows(sequence, head, 0, _CUT)
         if state.has_rows and kept < _MIDDLE:

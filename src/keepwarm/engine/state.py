@@ -82,6 +82,7 @@ class Ranges(Snapshots):
     def keep_rows(self, sequence: int, donor: int, length: int) -> None:
         """Leave `sequence` with the donor's first rows, shared, and no state that a checkpoint would give."""
         context = self._context
+        length = length if self.has_rows else 0
         if donor != sequence or not length:
             context.remove(sequence)  # a copy would merge with what is there
         if not length:

@@ -1,0 +1,163 @@
+"""The disk tier: which blobs the store holds, and the writes that are under way."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from keepwarm.cache.node import Blob, Node, Rank
+from keepwarm.cache.tier import Tier
+from keepwarm.cache.tree import Tree, node_at
+from keepwarm.prompt import as_tokens
+from keepwarm.store.record import Record, Store, record_key
+
+# A record's traits are its node's standing, and these bits.
+_STANDING, _SUPERSEDED, _SPARE = 7, 8, 16
+
+
+class Disk:
+    def __init__(self, store: Store, clock: Callable[[], float], dropped: Callable[[Blob], None]) -> None:
+        """`dropped` is told of each blob that the disk gave up, or turned out not to have."""
+        self.store, self._dropped = store, dropped
+        self.tier = Tier(store.capacity, clock)
+        self.healthy = True  # whether the last write succeeded
+        self.writing: dict[Blob, Future[bool]] = {}
+        self.unsynced: dict[Blob, None] = {}  # new or used since the last flush
+        self._order: deque[Blob] = deque()
+        self._by_key: dict[bytes, Blob] = {}
+
+    def write(self, blob: Blob) -> None:
+        """Start writing a blob that is worth it, after the rows that lead to it."""
+        if blob.key or blob.worth < Rank.SPECULATIVE:
+            return
+        chain = [blob]
+        while (above := _above(chain[-1])).parent and not (above.rows and above.rows.key):
+            if not above.rows:
+                return  # its rows are still only in the engine
+            chain.append(above.rows)
+        for link in reversed(chain):
+            if not self._write_one(link):
+                return
+
+    def flush(self) -> None:
+        blobs, self.unsynced = self.unsynced, {}
+        self.store.touch([(blob.key, blob.nodes[0].used, _traits(blob)) for blob in blobs if blob.key])
+        for blob in blobs:
+            if blob.nodes:
+                self.write(blob)
+
+    def remove(self, blob: Blob) -> None:
+        self.unsynced.pop(blob, None)
+        if blob.key:
+            self.store.delete([blob.key])
+            self.tier.remove(blob)
+            del self._by_key[blob.key]
+            blob.key = b""
+
+    def finished_writes(self, *, wait: bool = False) -> list[Blob]:
+        """The blobs that the writer is done with. With `wait`, at least one."""
+        finished: list[Blob] = []
+        while self._order and ((wait and not finished) or self.writing[self._order[0]].done()):
+            finished.append(blob := self._order.popleft())
+            self.healthy = self.writing.pop(blob).result()
+            if not self.healthy:
+                self.drop(blob)
+        for key in self.store.take_lost():
+            if lost := self._by_key.get(key):
+                self.drop(lost)
+        return finished
+
+    def drop(self, blob: Blob) -> None:
+        self.remove(blob)
+        self._dropped(blob)
+
+    def load(self, tree: Tree) -> list[Node]:
+        """Grow the tree from the store's records. Returns the node where each one ends."""
+        tips: dict[bytes, Node] = {}
+        loaded: list[tuple[Blob, Record]] = []
+        for record in self.store.records():
+            above = tips.get(record.parent) if record.parent else tree.root(record.namespace)
+            if not above or record.start > above.end:
+                continue
+            if above.end != record.start:
+                above = node_at(above, record.start)
+            tokens = as_tokens()
+            tokens.frombytes(record.tokens)
+            nodes = tree.insert(above, tokens) if tokens else [above]
+            tips[record.key] = nodes[-1]
+            blob = Blob([], record.start, record.start + len(tokens), record.size)
+            if _attach(blob, nodes, record):
+                loaded.append((blob, record))
+        for node in reversed(tree.nodes()):
+            if parent := node.parent:
+                parent.used, parent.standing = (
+                    max(parent.used, node.used),
+                    max(parent.standing, node.standing),
+                )
+        for blob, record in loaded:
+            self._register(blob, record)
+        return list(tips.values())
+
+    def shrink(self) -> None:
+        while self.tier.used > self.tier.budget and (victim := self.tier.victim(None)):
+            self.drop(victim)
+
+    def _write_one(self, blob: Blob) -> bool:
+        tokens = b"" if blob.is_checkpoint else b"".join(node.tokens.tobytes() for node in blob.nodes)
+        charge = self.store.footprint(blob.size, len(tokens) // 4)
+        if blob in self.writing or charge > self.tier.budget:
+            return False
+        while blob.nodes and not self.tier.fits(blob, charge):
+            if not (victim := self.tier.victim(blob)):
+                return False
+            self.drop(victim)
+        if not blob.nodes or blob.state is None:
+            return False
+        above = _above(blob)
+        parent = above.rows.key if above.rows else b""
+        key = record_key(self.store.identity, parent, above.namespace, above.end, tokens)
+        if (above.parent and not parent) or key in self._by_key:
+            return False
+        record = Record(
+            key, parent, above.namespace, above.end, tokens, blob.size, blob.age[0], _traits(blob)
+        )
+        self._register(blob, record)
+        self.writing[blob] = self.store.write(record, blob.state)
+        self._order.append(blob)
+        return True
+
+    def _register(self, blob: Blob, record: Record) -> None:
+        blob.key, self._by_key[record.key] = record.key, blob
+        self.tier.add(blob, self.store.footprint(record.size, len(record.tokens) // 4))
+
+
+def _above(blob: Blob) -> Node:
+    """The node that ends where the blob begins."""
+    node = blob.nodes[0]
+    return node if blob.is_checkpoint or not node.parent else node.parent
+
+
+def _traits(blob: Blob) -> int:
+    return blob.nodes[0].standing | _SUPERSEDED * blob.superseded | _SPARE * blob.spare
+
+
+def _attach(blob: Blob, nodes: list[Node], record: Record) -> bool:
+    """Give a loaded blob the nodes that no other serves. False if there are none."""
+    first = nodes[0]
+    if blob.is_checkpoint:
+        if first.checkpoint or not first.parent:
+            return False
+        first.checkpoint, blob.nodes = blob, nodes
+        blob.superseded, blob.spare = bool(record.traits & _SUPERSEDED), bool(record.traits & _SPARE)
+    else:
+        longer = first.rows
+        if longer and len(longer.nodes) > len(nodes) and longer.nodes[: len(nodes)] == nodes:
+            del longer.nodes[: len(nodes)]  # this is the head of that one, saved again for a branch
+            blob.nodes = nodes
+        else:
+            blob.nodes = [node for node in nodes if not node.rows]
+        for node in blob.nodes:
+            node.rows = blob
+    standing = Rank(min(record.traits & _STANDING, Rank.PROVEN))
+    for node in blob.nodes:
+        node.used, node.standing = max(node.used, record.used), max(node.standing, standing)
+    return bool(blob.nodes)

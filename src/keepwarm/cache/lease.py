@@ -1,0 +1,41 @@
+"""One request's use of a slot."""
+
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from keepwarm.cache.node import Blob
+from keepwarm.cache.outcome import Outcome, Source
+from keepwarm.cache.plan import Load, Plan, Query
+from keepwarm.cache.retention import Visit
+from keepwarm.cache.sequences import State
+from keepwarm.cache.slot import Slot
+
+
+@dataclass(eq=False)
+class Lease:
+    query: Query
+    slot: Slot
+    plan: Plan
+    visit: Visit
+    turns: list[int]  # where earlier prompts that this one contains had their openers
+    outcome: Outcome  # whole once the restore is done
+    restored: bool = False
+    loads: deque[Load] = field(default_factory=deque)  # those still to do
+    reads: dict[Blob, Future[State]] = field(default_factory=dict)
+    sources: dict[Source, int] = field(default_factory=dict)
+    damaged: int = 0  # the position of a plan whose state turned out to be damaged
+    held: list[Blob] = field(default_factory=list)
+    fork: int = 0  # where it leaves a path that another prompt took
+    places: set[int] = field(default_factory=set)  # where batches must stop, for checkpoints
+    last_checkpoint: int = 0
+
+    @property
+    def position(self) -> int:
+        return len(self.slot.tokens)
+
+    @property
+    def next_stop(self) -> int:
+        """How far the next batch of prefill may go."""
+        end = len(self.query.prompt.tokens)
+        return min((place for place in self.places if self.position < place < end), default=end)

@@ -1,0 +1,132 @@
+"""Choosing what to restore, from metadata alone."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from keepwarm.cache.node import Blob
+from keepwarm.cache.sequences import Sequences
+from keepwarm.cache.slot import Slot
+from keepwarm.cache.tree import Match
+from keepwarm.prompt import Prompt, common_prefix
+from keepwarm.settings import CacheSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Query:
+    prompt: Prompt
+    namespace: str = ""
+    reuse: bool = True
+    speculative: bool = False  # no client has asked for it yet
+    reserve: int = 0  # pool room to set aside for what it will generate
+
+
+class Load(NamedTuple):
+    """The part of a blob to put in the engine."""
+
+    blob: Blob
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    matched: int
+    position: int = 0  # where evaluation starts
+    donor: Slot | None = None
+    shared: int = 0  # tokens before `position` that the donor has
+    kept: int = 0  # leading rows that need no load
+    loads: list[Load] = field(default_factory=list)  # the other rows, in order, then the checkpoint
+    extends: bool = False  # the donor stands at `position`, and simply goes on
+    refused: int = 0  # a position that was restorable, but under a threshold
+
+
+class Planner:
+    def __init__(self, sequences: Sequences, settings: CacheSettings, slots: Sequence[Slot]) -> None:
+        self._sequences, self._settings, self._slots = sequences, settings, slots
+
+    def plan(self, query: Query, match: Match, limit: int | None = None, *, may_extend: bool = True) -> Plan:
+        """The deepest start, up to `limit`, whose state can really be had."""
+        tokens = query.prompt.tokens
+        shares = {
+            slot: common_prefix(slot.tokens, tokens)
+            for slot in self._slots
+            if slot.namespace == query.namespace
+        }
+        matched = max([match.length, *shares.values()])
+        if not query.reuse:
+            return Plan(matched)
+        # The last token is always evaluated, for its logits.
+        reach = min(matched, len(tokens) - 1, matched if limit is None else limit)
+        stored = self._deepest_checkpoint(match, reach) if self._sequences.has_checkpoints else reach
+        refused = stored if self._under_threshold(stored, len(tokens)) else 0
+        stored -= refused
+
+        standing = [
+            slot for slot, shared in shares.items() if may_extend and _can_extend(slot, shared, reach)
+        ]
+        if (best := max(standing, key=shares.__getitem__, default=None)) and shares[best] >= stored:
+            return Plan(
+                matched, shares[best], best, shares[best], shares[best], extends=True, refused=refused
+            )
+        if not stored:
+            return Plan(matched, refused=refused)
+        return self._assemble(match, matched, stored, shares)
+
+    def explain(self, query: Query, match: Match, plan: Plan) -> None:
+        """Log each candidate that the plan passed over."""
+        if not log.isEnabledFor(logging.DEBUG) or not query.reuse:
+            return
+        reach = min(plan.matched, len(query.prompt.tokens) - 1)
+        if plan.refused:
+            log.debug("rejected the prefix of %d tokens: it is under the reuse threshold", plan.refused)
+        if self._sequences.has_checkpoints and reach > max(plan.position, plan.refused):
+            log.debug("rejected the match of %d tokens: no checkpoint there to rewind to", reach)
+        for node in match.path:
+            if node.checkpoint and node.end != plan.position and node.end != plan.refused:
+                reason = (
+                    "a deeper position can be restored"
+                    if node.end < plan.position
+                    else "it is past the match"
+                )
+                log.debug("rejected the checkpoint at %d: %s", node.end, reason)
+        for slot in self._slots:
+            if slot.tokens and slot is not plan.donor and slot.namespace == query.namespace:
+                shared = common_prefix(slot.tokens, query.prompt.tokens)
+                log.debug("rejected slot %d: it shares %d tokens, and gives no deeper start", slot.id, shared)
+        log.debug("starting at %d of %d tokens", plan.position, len(query.prompt.tokens))
+
+    def _assemble(self, match: Match, matched: int, position: int, shares: dict[Slot, int]) -> Plan:
+        """Take what rows the engine has, since every other node's are stored."""
+        donor = max(shares, key=lambda slot: (shares[slot], not slot.busy, -len(slot.tokens)), default=None)
+        shared = min(shares[donor], position) if donor else 0
+        kept = shared if self._sequences.has_rows else position
+        loads: list[Load] = []
+        for node in match.path:
+            if node.start >= position:
+                break
+            if kept < min(node.end, position):
+                assert node.rows
+                # A whole segment needs room while it loads, which is sure only if nothing overlaps it.
+                start = (
+                    loads.pop().start if loads and loads[-1].blob is node.rows else node.rows.nodes[0].start
+                )
+                loads.append(Load(node.rows, start, min(node.end, position)))
+                kept = min(kept, start)
+            if node.checkpoint and node.end == position:
+                loads.append(Load(node.checkpoint, position, position))
+        return Plan(matched, position, donor if shared else None, shared, kept, loads)
+
+    def _deepest_checkpoint(self, match: Match, reach: int) -> int:
+        reach = min(reach, match.length)
+        return next((node.end for node in reversed(match.path) if node.checkpoint and node.end <= reach), 0)
+
+    def _under_threshold(self, position: int, length: int) -> bool:
+        return position < max(self._settings.min_reuse_tokens, self._settings.min_reuse_fraction * length)
+
+
+def _can_extend(slot: Slot, shared: int, reach: int) -> bool:
+    return slot.live and not slot.busy and 0 < shared == len(slot.tokens) <= reach

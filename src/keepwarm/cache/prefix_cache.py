@@ -1,0 +1,266 @@
+"""The cache, as a scheduler uses it. For one thread only.
+
+A request is planned, opened in a slot, restored, advanced batch by batch, and closed.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from keepwarm.cache.history import History
+from keepwarm.cache.lease import Lease
+from keepwarm.cache.node import Blob
+from keepwarm.cache.outcome import Cause, Outcome, apportion
+from keepwarm.cache.placement import NEAR_TOKENS, STRIDE_TOKENS, fork_place, landmarks
+from keepwarm.cache.plan import Plan, Planner, Query
+from keepwarm.cache.protection import Protection
+from keepwarm.cache.residence import Residence
+from keepwarm.cache.restore import PlanFailed, Restorer
+from keepwarm.cache.retention import Retention, Visit
+from keepwarm.cache.sequences import Sequences
+from keepwarm.cache.slot import Footprint, Slot, cells_used
+from keepwarm.cache.storage import Storage
+from keepwarm.cache.tree import node_at
+from keepwarm.prompt import Tokens, common_prefix
+from keepwarm.settings import CacheSettings
+from keepwarm.store.record import Store
+
+
+class PrefixCache:
+    def __init__(
+        self,
+        sequences: Sequences,
+        settings: CacheSettings,
+        clock: Callable[[], float],
+        store: Store | None = None,
+        ends_line: Callable[[int], bool] = lambda token: False,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._sequences, self._ends_line = sequences, ends_line
+        self._enabled = settings.ram != 0
+        self.storage = Storage(settings, sequences.has_checkpoints, clock, store)
+        self.protection = Protection(self.storage, clock, settings.max_shared_prefixes)
+        self.history = History()
+        self._residence = Residence(sequences, self.storage)
+        self.slots = self._residence.slots
+        self._planner = Planner(sequences, settings, self.slots)
+        self._restorer = Restorer(sequences, self.storage, self._residence, wake)
+        self._retention = Retention(self.storage, self.protection, clock)
+
+    # Waiting
+
+    def plan(self, query: Query) -> Plan:
+        """What a request would restore now. Nothing changes."""
+        return self._planner.plan(query, self.storage.tree.match(query.namespace, query.prompt.tokens))
+
+    def claim(self, query: Query, plan: Plan) -> list[Blob]:
+        """Keep what a waiting request will restore from, until `storage.release` is given the claim."""
+        path = self.storage.tree.match(query.namespace, query.prompt.tokens[: plan.position]).path
+        rows = dict.fromkeys(node.rows for node in path if node.rows)
+        return self.storage.hold([*rows, *(load.blob for load in plan.loads if load.blob.is_checkpoint)])
+
+    def share(self, lease: Lease, query: Query) -> int:
+        """Have a prefill leave a point that `query` can start from. Returns it, or 0 for none."""
+        ours, theirs = lease.query.prompt.tokens, query.prompt.tokens
+        if not query.reuse or query.namespace != lease.query.namespace:
+            return 0
+        start = max(lease.position, lease.plan.position)
+        shared = min(common_prefix(ours, theirs), len(theirs) - 1)
+        if self._sequences.has_checkpoints and shared > start:
+            shared = fork_place(ours, shared, {start, *lease.places}, self._ends_line) if self._enabled else 0
+            lease.places.add(shared)
+        return shared if shared > lease.position else 0
+
+    def has_room(self, query: Query, plan: Plan) -> bool:
+        """Whether a slot is free, and the pool can take this request beside those that are running."""
+        busy = [slot.footprint for slot in self.slots if slot.busy]
+        if len(busy) == len(self.slots):
+            return False
+        return not busy or self._pool_holds([*busy, Footprint(self._restorer.runs(plan), _peak(query, plan))])
+
+    # Running
+
+    def open(self, query: Query) -> Lease:
+        """Take a slot. Call `restore` until it is done."""
+        self.protection.sweep()
+        tokens = query.prompt.tokens
+        match = self.storage.tree.match(query.namespace, tokens)
+        plan = self._planner.plan(query, match)
+        self._planner.explain(query, match, plan)
+        recalled, turns = self.history.recall(query.namespace, tokens)
+        known = max(plan.matched, recalled.length)
+        asked = max((min(node.end, match.length) for node in match.path if node.asked_for), default=0)
+        # The history is bounded and starts empty, so the tree can know more.
+        earlier = recalled if recalled.length >= asked else match
+        outcome = Outcome(
+            plan.matched,
+            seen=known,
+            earlier=earlier.continuation() if earlier.length == known else tokens[:0],
+        )
+        visit = Visit(query.prompt, 0 if query.speculative else query.prompt.opener, known, bool(turns))
+        lease = Lease(query, self._choose_slot(query, plan), plan, visit, turns, outcome)
+        if match.length < len(tokens) and match.branches():
+            lease.fork = match.length
+        if self._sequences.has_checkpoints and self._enabled and not query.speculative:
+            lease.places = landmarks(query.prompt)
+        lease.slot.busy = True
+        self._begin(lease)
+        return lease
+
+    def restore(self, lease: Lease) -> bool:
+        """False while the disk is being read. A load that fails falls back to the next best."""
+        while not lease.restored:
+            try:
+                if not self._restorer.proceed(lease):
+                    return False
+                self._start(lease)
+            except PlanFailed as failure:
+                self._replan(lease, failure.limit)
+        return True
+
+    def advance(self, lease: Lease, tokens: Tokens) -> None:
+        """Record tokens that the engine has evaluated. They must not run past `lease.next_stop`."""
+        lease.slot.tokens += tokens
+        position, prompt = lease.position, lease.query.prompt
+        strode = position < prompt.opener and position - lease.last_checkpoint >= STRIDE_TOKENS
+        if position in lease.places or (strode and self._sequences.has_checkpoints):
+            self._checkpoint(lease)
+
+    def close(self, lease: Lease, *, parked: bool = False) -> None:
+        """Leave the slot idle, its state intact. A parked request will ask for all of it again."""
+        if not lease.restored:
+            self._restorer.abandon(lease)
+        if parked:
+            lease.visit = replace(lease.visit, asked=lease.position)
+        self._visit(lease)
+        if not lease.query.speculative:
+            opener = lease.query.prompt.opener
+            self.history.remember(
+                lease.query.namespace, lease.slot.tokens[:opener], whole=lease.position >= opener
+            )
+        self._end(lease)
+
+    def fail(self, lease: Lease) -> None:
+        """End a lease whose sequence can no longer be trusted."""
+        self._residence.wipe(lease.slot)
+        self._end(lease)
+
+    def vacate(self) -> bool:
+        """Free the pool of the idle slot that was used longest ago. False if there is none."""
+        idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        if slot := min(idle, key=lambda slot: slot.used, default=None):
+            self._residence.save(slot)
+            self._residence.wipe(slot)
+        return slot is not None
+
+    def vacate_saved(self) -> None:
+        """Empty the idle slots whose state is all stored: every batch would have to skip their cells."""
+        for slot in self.slots:
+            if slot.tokens and not slot.busy and self._residence.is_saved(slot):
+                self._residence.wipe(slot)
+
+    # Idle
+
+    def save_some(self) -> bool:
+        """Copy one more piece out of the engine. False when all that fits has been copied."""
+        return any(self._residence.save_some(slot) for slot in self.slots if not slot.busy)
+
+    def flush(self) -> None:
+        """Start writing to disk all that is worth keeping."""
+        if self.storage.disk:
+            self.storage.disk.flush()
+
+    def pin(self, name: str, namespace: str, tokens: Tokens) -> bool:
+        """Keep the state of these tokens before all else. False if the cache does not have them."""
+        path, length = self.storage.tree.match(namespace, tokens)
+        if path and length == len(tokens):
+            self.protection.pin(name, node_at(path[-1], length))
+        return name in self.protection.pins
+
+    def clear(self, chosen: Callable[[str], bool]) -> None:
+        """Forget the chosen namespaces, except for what running requests have in the engine."""
+        for slot in self.slots:
+            if not slot.busy and chosen(slot.namespace):
+                self._residence.wipe(slot)
+        for namespace in filter(chosen, {*self.storage.tree.roots, *self.history.tree.roots}):
+            self.history.clear(namespace)
+            self.storage.clear(namespace)
+
+    def _choose_slot(self, query: Query, plan: Plan) -> Slot:
+        donor = plan.donor
+        if donor and not donor.busy and (query.speculative or plan.extends or self._rewinds(plan, donor)):
+            return donor
+        return min((slot for slot in self.slots if not slot.busy), key=lambda slot: slot.used)
+
+    def _rewinds(self, plan: Plan, slot: Slot) -> bool:
+        """Whether the request is this slot's own next turn, which gives up nothing but speculation."""
+        return slot is plan.donor and slot.ends_in_speculation(plan.shared)
+
+    def _begin(self, lease: Lease) -> None:
+        plan, slot = lease.plan, lease.slot
+        lease.held = self.storage.hold([load.blob for load in plan.loads])
+        if not plan.extends and (lease.query.speculative or not self._rewinds(plan, slot)):
+            self._residence.save(slot)
+        slot.saved, slot.reserved = None, _peak(lease.query, plan)
+        try:
+            self._restorer.begin(lease)
+        except PlanFailed as failure:
+            return self._replan(lease, failure.limit)
+        while not self._pool_holds([slot.footprint for slot in self.slots]) and self.vacate():
+            pass
+
+    def _replan(self, lease: Lease, limit: int | None) -> None:
+        self._restorer.abandon(lease)
+        self.storage.release(lease.held)
+        match = self.storage.tree.match(lease.query.namespace, lease.query.prompt.tokens)
+        limit = lease.plan.position if limit is None else limit
+        # The slot is taken, so an idle one cannot simply go on: it can only lend its rows.
+        lease.plan = self._planner.plan(lease.query, match, limit, may_extend=False)
+        self._begin(lease)
+
+    def _start(self, lease: Lease) -> None:
+        """Settle the account of a finished restore, and place the checkpoint for its fork."""
+        plan, outcome, tokens = lease.plan, lease.outcome, lease.query.prompt.tokens
+        source = [blob for blob in lease.held if blob.is_checkpoint]
+        held, lease.held = lease.held, self.storage.hold(source)
+        self.storage.release(held)
+        lease.restored, lease.last_checkpoint = True, plan.position
+        if lease.places and lease.fork > plan.position + NEAR_TOKENS:
+            lease.places.add(fork_place(tokens, lease.fork, {plan.position, *lease.places}, self._ends_line))
+        lost_turn = max((turn for turn in lease.turns if turn < len(tokens)), default=0)
+        reaches: list[tuple[Cause, int]] = [
+            ("disabled", 0 if lease.query.reuse and self._enabled else outcome.seen),
+            ("corrupt", lease.damaged),
+            ("below_threshold", plan.refused),
+            ("evicted", lost_turn),
+            ("no_checkpoint", plan.matched),
+            ("evicted", outcome.seen),
+        ]
+        sources = {source: count for source, count in lease.sources.items() if count}
+        causes = apportion(plan.position, len(tokens), reaches)
+        lease.outcome = replace(outcome, restored=plan.position, sources=sources, causes=causes)
+        self._visit(lease)
+        if plan.position in lease.places:
+            self._checkpoint(lease)
+
+    def _checkpoint(self, lease: Lease) -> None:
+        self._visit(lease)
+        essential = lease.position == lease.query.prompt.opener and not lease.query.speculative
+        self._residence.checkpoint(lease.slot, essential=essential, source=next(iter(lease.held), None))
+        lease.last_checkpoint = lease.position
+
+    def _visit(self, lease: Lease) -> None:
+        self._residence.sync(lease.slot)
+        if lease.slot.node:
+            self._retention.visit(lease.slot.node, lease.visit)
+
+    def _end(self, lease: Lease) -> None:
+        self.storage.release(lease.held)
+        lease.slot.busy, lease.slot.reserved, lease.slot.saved = False, 0, None
+
+    def _pool_holds(self, footprints: list[Footprint]) -> bool:
+        return self._sequences.cells is None or cells_used(footprints) <= self._sequences.cells
+
+
+def _peak(query: Query, plan: Plan) -> int:
+    """The most cells that a request is expected to need: a segment loads whole, then is cut."""
+    return max([len(query.prompt.tokens) + query.reserve, *(load.blob.end for load in plan.loads)])

@@ -1,0 +1,133 @@
+"""Carrying out a plan: putting its state in a slot, without waiting for the disk."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from keepwarm.cache.lease import Lease
+from keepwarm.cache.node import Blob
+from keepwarm.cache.outcome import Source
+from keepwarm.cache.plan import Load, Plan
+from keepwarm.cache.residence import Residence
+from keepwarm.cache.sequences import Sequences, State
+from keepwarm.cache.slot import Run
+from keepwarm.cache.storage import Storage
+from keepwarm.errors import EngineFailure, PoolFull
+from keepwarm.settings import MIB
+from keepwarm.store.record import Damaged, Unreadable
+
+log = logging.getLogger(__name__)
+
+_READ_AHEAD = 64 * MIB
+
+
+class PlanFailed(Exception):
+    """The slot is sound, but the request needs another plan, which starts no deeper than `limit`."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit = limit
+
+
+class Restorer:
+    def __init__(
+        self, sequences: Sequences, storage: Storage, residence: Residence, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, from another thread, when a read is done."""
+        self._sequences, self._storage, self._residence, self._wake = sequences, storage, residence, wake
+
+    def runs(self, plan: Plan) -> list[Run]:
+        """The pool cells that a slot has once this plan has begun."""
+        shares_cells = self._sequences.has_rows or plan.extends
+        return plan.donor.fork_runs(plan.kept) if plan.donor and shares_cells else [Run(0)]
+
+    def begin(self, lease: Lease) -> None:
+        """Give the slot what the engine already has. Nothing is loaded yet."""
+        plan, slot, query = lease.plan, lease.slot, lease.query
+        lease.loads, lease.reads, lease.sources = deque(plan.loads), {}, {}
+        if self._sequences.has_rows or plan.extends:
+            lease.sources["engine"] = plan.kept
+        if plan.extends:
+            return
+        donor = plan.donor or slot
+        try:
+            self._sequences.keep_rows(slot.id, donor.id, plan.kept)
+        except EngineFailure as error:
+            log.warning("resident state could not be reused: %s", error)
+            self._residence.wipe(slot)
+            raise PlanFailed(0) from error
+        slot.runs, slot.live = self.runs(plan), not plan.loads
+        self._residence.replace(slot, query.namespace, query.prompt.tokens[: plan.kept])
+
+    def proceed(self, lease: Lease) -> bool:
+        """Load all that has arrived. True once the slot stands at the plan's position."""
+        while lease.loads:
+            self._read_ahead(lease)
+            load = lease.loads[0]
+            source: Source = "disk" if load.blob in lease.reads else "ram"
+            if (state := self._state(lease, load.blob)) is None:
+                return False
+            self._load(lease, load, state)
+            lease.loads.popleft()
+            # With no rows, the checkpoint stands for every token.
+            start = load.start if self._sequences.has_rows else 0
+            lease.sources[source] = lease.sources.get(source, 0) + load.end - start
+        lease.slot.tokens += lease.query.prompt.tokens[lease.position : lease.plan.position]
+        lease.slot.live = True
+        self._residence.sync(lease.slot)
+        return True
+
+    def abandon(self, lease: Lease) -> None:
+        """Take out the rows of a restore that will not be finished."""
+        if not lease.loads:
+            return
+        lease.loads.clear()
+        try:
+            self._sequences.keep_rows(lease.slot.id, lease.slot.id, lease.position)
+        except EngineFailure:
+            self._residence.wipe(lease.slot)
+        lease.slot.live = not self._sequences.has_checkpoints or not lease.position
+
+    def _read_ahead(self, lease: Lease) -> None:
+        ahead = sum(blob.size for blob in lease.reads)
+        for blob, _, _ in lease.loads:
+            if blob.state is None and blob.key and blob not in lease.reads and self._storage.disk:
+                if lease.reads and ahead + blob.size > _READ_AHEAD:
+                    return
+                lease.reads[blob] = read = self._storage.disk.store.read(blob.key)
+                read.add_done_callback(lambda _: self._wake())
+                ahead += blob.size
+
+    def _state(self, lease: Lease, blob: Blob) -> State | None:
+        read = lease.reads.get(blob)
+        if not blob.nodes or (not read and blob.state is None and not blob.key):
+            raise PlanFailed
+        if not read:
+            return blob.state
+        if not read.done():
+            return None
+        try:
+            state = lease.reads.pop(blob).result()
+        except Unreadable as error:
+            lease.damaged = max(lease.damaged, lease.plan.position if isinstance(error, Damaged) else 0)
+            self._storage.lose(blob)
+            raise PlanFailed from error
+        if blob.state is None and self._storage.make_room(blob):
+            self._storage.add(blob, state)
+        return state
+
+    def _load(self, lease: Lease, load: Load, state: State) -> None:
+        slot = lease.slot
+        try:
+            if load.blob.is_checkpoint:
+                self._sequences.load_checkpoint(slot.id, state)
+            else:
+                self._sequences.load_rows(slot.id, state, load.start, load.end)
+        except EngineFailure as error:
+            # The engine keeps what it had loaded, and would decode from it without complaint.
+            self._residence.wipe(slot)
+            if isinstance(error, PoolFull):
+                raise PlanFailed(load.start - load.blob.is_checkpoint) from error
+            log.warning("saved state was refused, and will be computed again: %s", error)
+            lease.damaged = max(lease.damaged, lease.plan.position)
+            self._storage.lose(load.blob)
+            raise PlanFailed from error

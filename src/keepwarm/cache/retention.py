@@ -1,0 +1,105 @@
+"""What a request's passing says about the worth of the state on its path."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from keepwarm.cache.node import Blob, Node, Rank
+from keepwarm.cache.protection import HEAD_SECONDS, Protection
+from keepwarm.cache.storage import Storage
+from keepwarm.cache.tree import node_at
+from keepwarm.prompt import Prompt
+
+LADDER_TOKENS = 32768  # one checkpoint outlives its turn in each stretch this long
+
+
+@dataclass(frozen=True)
+class Visit:
+    prompt: Prompt
+    asked: int  # tokens that a client asked for; the rest are speculation
+    known: int  # tokens that an earlier request began with too
+    returning: bool  # whether it goes on from an earlier request's whole prompt
+
+
+class Retention:
+    def __init__(self, storage: Storage, protection: Protection, clock: Callable[[], float]) -> None:
+        self._storage, self._protection, self._clock = storage, protection, clock
+        self._last = 0.0
+
+    def visit(self, tip: Node, visit: Visit) -> None:
+        prompt, reach = visit.prompt, min(visit.asked, tip.end)
+        marks = {marker.position: marker.ttl for marker in prompt.markers if 0 < marker.position <= reach}
+        reused = [head for head in prompt.heads if 0 < head <= min(reach, visit.known)]
+        ends = {position: node_at(tip, position) for position in (reach, *marks, *reused) if position}
+        path = tip.path()
+        self._touch(path, visit)
+        if not reach:
+            return
+        asked = path[: path.index(ends[reach]) + 1]
+        forks = self._leave_behind(asked)
+        self._supersede(asked, forks, prompt)
+        if prompt.markers:
+            self._retire_markers(asked, forks, marks)
+        # Heads come last, so that they are the last to go when the count is capped.
+        for position in sorted(marks, reverse=True):
+            self._protection.protect(ends[position], marks[position], marker=True)
+        for position in reversed(reused):
+            self._protection.protect(ends[position], HEAD_SECONDS, marker=False)
+
+    def _touch(self, path: list[Node], visit: Visit) -> None:
+        now = self._last = max(self._clock(), math.nextafter(self._last, math.inf))
+        changed: list[Blob] = []
+        for node in path:
+            if node.end > visit.asked:
+                standing = Rank.SPECULATIVE
+            else:
+                standing = Rank.PROVEN if visit.returning or node.end <= visit.known else Rank.TRIAL
+            node.used = now
+            if standing > node.standing:
+                node.standing = standing
+                changed += node.blobs()
+        self._storage.refresh(changed)
+
+    def _leave_behind(self, path: list[Node]) -> set[Node]:
+        """Abandon the speculation that the path passes by. Returns the nodes where real branches part."""
+        forks = set()
+        for node, taken in zip(path, [*path[1:], None], strict=True):
+            for child in node.recent_children() if taken and len(node.children) > 1 else ():
+                if child.asked_for and child is not taken:
+                    forks.add(node)
+                elif child.standing == Rank.SPECULATIVE and not child.residents:
+                    for guess in child.subtree():
+                        guess.standing = Rank.ABANDONED
+                        self._storage.refresh(guess.blobs())
+        return forks
+
+    def _supersede(self, path: list[Node], forks: set[Node], prompt: Prompt) -> None:
+        """Keep the checkpoints that a next turn, an edit or another branch would go back to."""
+        chain: list[Blob] = []
+        kept: set[Blob] = set()
+        for node in path:
+            if checkpoint := node.checkpoint:
+                rung = not chain or chain[-1].end // LADDER_TOKENS < node.end // LADDER_TOKENS
+                chain.append(checkpoint)
+                if rung or node.end in prompt.heads or node is path[-1]:
+                    kept.add(checkpoint)
+            if chain and (node in forks or node.start < (prompt.last_user or 0) <= node.end):
+                kept.add(chain[-1])
+        # The deepest checkpoint is at the path's end, or is about to be.
+        previous = next((checkpoint for checkpoint in reversed(chain) if checkpoint.end < path[-1].end), None)
+        for checkpoint in chain:
+            needless = checkpoint not in kept
+            flags = (needless and checkpoint is not previous, needless and checkpoint is previous)
+            if flags != (checkpoint.superseded, checkpoint.spare):
+                checkpoint.superseded, checkpoint.spare = flags
+                self._storage.refresh([checkpoint])
+
+    def _retire_markers(self, path: list[Node], forks: set[Node], marks: dict[int, float]) -> None:
+        """A marker that has moved on leaves no protection behind, unless another branch needs it."""
+        needed = False
+        for node in reversed(path):
+            needed |= node in forks
+            if self._protection.is_marker(node):
+                if not needed and node.end not in marks:
+                    self._protection.revoke(node)
+                needed = False

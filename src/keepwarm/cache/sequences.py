@@ -1,0 +1,35 @@
+"""What the cache needs from an engine."""
+
+from typing import Protocol
+
+State = bytes | memoryview
+
+
+class Sequences(Protocol):
+    """Numbered sequences whose state is rows (one a token) and a checkpoint (valid at one position).
+
+    A call may raise EngineFailure; the cache then clears the sequence.
+    """
+
+    count: int
+    cells: int | None  # tokens that all sequences may hold together; None if length costs nothing
+    has_rows: bool
+    has_checkpoints: bool
+
+    def clear(self, sequence: int) -> None: ...
+
+    def keep_rows(self, sequence: int, donor: int, length: int) -> None:
+        """Leave `sequence` with the donor's first rows and nothing else. The donor may be itself."""
+
+    def rows_size(self, sequence: int, start: int, end: int) -> int: ...
+
+    def rows(self, sequence: int, start: int, end: int) -> State: ...
+
+    def load_rows(self, sequence: int, state: State, start: int, end: int) -> None:
+        """Add the rows from `start` to `end`, which may be only part of `state`."""
+
+    def checkpoint_size(self, sequence: int) -> int: ...
+
+    def checkpoint(self, sequence: int) -> State: ...
+
+    def load_checkpoint(self, sequence: int, state: State) -> None: ...

@@ -1,0 +1,52 @@
+"""The channel from the engine's thread to one request's task on the event loop."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.request import Event, Finished
+
+
+class Generation:
+    """The engine never waits for a reader: events pile up here, at most a context's worth."""
+
+    def __init__(self, stream: bool, wake_engine: Callable[[], None]) -> None:
+        self.cancelled = False
+        self._stream, self._wake_engine = stream, wake_engine
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[Event] = deque()
+        self._error: KeepwarmError | None = None
+        self._ended = False
+        self._ready = asyncio.Event()
+
+    async def take(self) -> list[Event]:
+        """The events since the last call. The last of all is Finished, unless the request fails."""
+        while True:
+            error = self._error  # read first, so that no event sent before it is missed
+            if self._events and (self._stream or self._ended):
+                return [self._events.popleft() for _ in range(len(self._events))]
+            if error:
+                raise error
+            await self._ready.wait()
+            self._ready.clear()
+
+    def cancel(self) -> None:
+        if not self._ended and not self.cancelled:
+            self.cancelled = True
+            self._wake_engine()
+
+    def send(self, event: Event) -> None:
+        self._events.append(event)
+        self._ended = isinstance(event, Finished)
+        if self._stream or self._ended:
+            self._signal()
+
+    def fail(self, error: KeepwarmError) -> None:
+        self._error, self._ended = error, True
+        self._signal()
+
+    def _signal(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening
+            self._loop.call_soon_threadsafe(self._ready.set)

@@ -1,0 +1,104 @@
+"""Work for when no request is running: copying state out, prefilling the next turn, writing to disk."""
+
+import logging
+import time
+from collections import deque
+from typing import NamedTuple
+
+from keepwarm.cache.lease import Lease
+from keepwarm.cache.plan import Query
+from keepwarm.cache.prefix_cache import PrefixCache
+from keepwarm.engine.context import Chunk, Context
+from keepwarm.errors import EngineFailure, PoolFull
+from keepwarm.prompt import Prompt, common_prefix
+from keepwarm.runtime.pace import Pace
+from keepwarm.runtime.statistics import Statistics
+
+log = logging.getLogger(__name__)
+
+BATCH_SECONDS = 0.05  # how long a request may have to wait for idle prefill
+FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
+_MAX_GUESSES = 16
+
+
+class _Guess(NamedTuple):
+    query: Query
+    history: int  # a request that shares this many tokens is the turn that was guessed at
+
+
+class IdleWork:
+    def __init__(self, context: Context, cache: PrefixCache, pace: Pace, statistics: Statistics) -> None:
+        self._context, self._cache, self._pace, self._statistics = context, cache, pace, statistics
+        self._guesses: deque[_Guess] = deque(maxlen=_MAX_GUESSES)
+        self._lease: Lease | None = None
+        self._flush_at: float | None = None
+
+    def anticipate(self, prompt: Prompt, namespace: str) -> None:
+        query = Query(prompt, namespace, speculative=True)
+        replies = [section.start for section in prompt.sections if section.role == "assistant"]
+        self.interrupt()
+        self._guesses.append(_Guess(query, min([self._cache.plan(query).matched, *replies[-1:]])))
+
+    def yield_to(self, query: Query) -> None:
+        """Step aside for a request, and give up the guesses that it makes moot."""
+        self.interrupt()
+        for guess in list(self._guesses):
+            shared = common_prefix(guess.query.prompt.tokens, query.prompt.tokens)
+            if guess.query.namespace == query.namespace and shared >= guess.history:
+                self._guesses.remove(guess)
+
+    def interrupt(self) -> None:
+        if lease := self._lease:
+            self._lease = None
+            self._cache.close(lease)
+
+    def forget(self) -> None:
+        self.interrupt()
+        self._guesses.clear()
+
+    def postpone_flush(self) -> None:
+        self._flush_at = time.monotonic() + FLUSH_SECONDS
+
+    def step(self) -> float | None:
+        """Do one short piece of work. Returns the seconds until the next is due, or None if none is."""
+        if self._cache.save_some():
+            self._flush_at = self._flush_at or time.monotonic() + FLUSH_SECONDS
+            return 0
+        if self._flush_at and time.monotonic() >= self._flush_at:
+            self._flush_at = None
+            self._cache.flush()
+        if self._guesses and self._prefill(self._guesses[0].query):
+            return 0
+        return self._flush_at and max(self._flush_at - time.monotonic(), 0)
+
+    def _prefill(self, query: Query) -> bool:
+        """False while it waits for the disk."""
+        cache, tokens = self._cache, query.prompt.tokens
+        if not self._lease and cache.plan(query).matched == len(tokens):
+            self._guesses.popleft()  # the turn has come and gone
+            return True
+        lease = self._lease = self._lease or cache.open(query)
+        if not cache.restore(lease):
+            return False
+        count = min(self._pace.tokens_in(BATCH_SECONDS), self._context.batch_size)
+        chunk = Chunk(lease.slot.id, lease.position, tokens[lease.position : lease.position + count], False)
+        started = time.monotonic()
+        try:
+            self._context.decode([chunk])
+        except EngineFailure as error:
+            if not (isinstance(error, PoolFull) and cache.vacate()):
+                log.warning("idle prefill stopped: %s", error)
+                cache.fail(lease)
+                self._lease = None
+                self._guesses.popleft()
+            return True
+        seconds = time.monotonic() - started
+        self._pace.observe(len(chunk.tokens), seconds)
+        self._statistics.idle_prefill_tokens += len(chunk.tokens)
+        self._statistics.idle_prefill_seconds += seconds
+        cache.advance(lease, chunk.tokens)
+        if lease.position == len(tokens):
+            log.debug("idle prefill evaluated %d tokens", len(tokens) - lease.plan.position)
+            self.interrupt()
+            self._guesses.popleft()
+        return True

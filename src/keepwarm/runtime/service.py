@@ -1,0 +1,138 @@
+"""A loaded model, ready for requests: what the protocols are served from."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from keepwarm.cache.prefix_cache import PrefixCache
+from keepwarm.chat.renderer import Renderer
+from keepwarm.chat.reply.formats import choose_format
+from keepwarm.engine.context import Context
+from keepwarm.engine.fit import pool_tokens
+from keepwarm.engine.model import ENGINE_VERSION, Model
+from keepwarm.engine.probe import probe
+from keepwarm.errors import ContextOverflow, InvalidRequest, QueueFull, ShuttingDown
+from keepwarm.prompt import Prompt, extremes
+from keepwarm.runtime.generation import Generation
+from keepwarm.runtime.job import Job
+from keepwarm.runtime.request import Finished, Request
+from keepwarm.runtime.scheduler import Scheduler
+from keepwarm.runtime.startup import default_sampling, describe_cache, without_collection
+from keepwarm.runtime.worker import Worker
+from keepwarm.settings import Settings
+from keepwarm.store.disk import open_store
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class SlotView(NamedTuple):
+    id: int
+    busy: bool
+    tokens: int
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.name = settings.alias or settings.model.name
+        self._worker = Worker()
+        self._jobs: set[Job] = set()
+        self._draining = False
+        with contextlib.ExitStack() as resources:
+            self.model = Model(settings.model, settings.engine)
+            resources.callback(self.model.close)
+            self.vocabulary = self.model.vocabulary
+            self.sampling = default_sampling(self.model.metadata, settings.sampling)
+            self.renderer = Renderer(self.vocabulary, self.model.metadata, settings.chat)
+            self.reply_format = choose_format(self.renderer.source, settings.chat.reply_format)
+            if not self.reply_format.parses_tools:
+                log.warning(
+                    "the template's tool call format is unknown: calls stay text (see --reply-format)"
+                )
+
+            context = Context(self.model, settings.engine, pool_tokens(self.model, settings))
+            resources.callback(context.close)
+            self.context = context.size
+            probed = probe(context)
+            describe_cache(probed, settings.cache)
+            # State reaches the disk through RAM, so with no RAM there is no disk tier.
+            sized = replace(settings, engine=replace(settings.engine, context=context.size))
+            state_format = f"{ENGINE_VERSION}/{probed.state.kind}"
+            self.store = open_store(sized, state_format) if settings.cache.ram != 0 else None
+            if self.store:
+                resources.callback(self.store.close)
+            with without_collection():
+                cache = PrefixCache(
+                    probed.state, settings.cache, time.time, self.store, self._ends_line, self._worker.wake
+                )
+            self._scheduler = Scheduler(context, cache, self._ended)
+            self.statistics = self._scheduler.statistics
+            self._worker.start(self._scheduler)
+            self._resources = resources.pop_all()
+
+    def submit(self, request: Request) -> Generation:
+        """Call this on the event loop. A request that cannot be served is refused here, before any event."""
+        tokens = request.prompt.tokens
+        if self._draining:
+            raise ShuttingDown("the server is shutting down")
+        if not tokens:
+            raise InvalidRequest("the prompt is empty")
+        if len(tokens) > self.context:
+            raise ContextOverflow(len(tokens), self.context)
+        self.vocabulary.check((*extremes(tokens), *request.sampling.logit_bias))
+        if len(self._jobs) >= self.settings.engine.parallel + self.settings.max_queue:
+            raise QueueFull(f"the queue is full: {self.settings.max_queue} requests are waiting")
+        job = Job(request, Generation(request.stream, self._worker.wake), self.vocabulary, self.context)
+        self._jobs.add(job)
+        self._worker.post(lambda: self._scheduler.submit(job))
+        return job.generation
+
+    def anticipate(self, prompt: Prompt, namespace: str) -> None:
+        """Evaluate this prompt when there is nothing else to do."""
+        if self.settings.cache.idle_prefill and not self._draining and 0 < len(prompt.tokens) < self.context:
+            self._worker.post(lambda: self._scheduler.idle.anticipate(prompt, namespace))
+
+    async def inspect(self, task: Callable[[Scheduler], T]) -> T:
+        """Run `task` on the engine's thread, between two batches."""
+        return await asyncio.wrap_future(self._worker.call(lambda: task(self._scheduler)))
+
+    async def slots(self, namespace: str) -> list[SlotView]:
+        """Only the lengths of sequences whose namespace starts with this one are shown."""
+        return await self.inspect(
+            lambda scheduler: [
+                SlotView(slot.id, slot.busy, len(slot.tokens) if slot.namespace.startswith(namespace) else 0)
+                for slot in scheduler.cache.slots
+            ]
+        )
+
+    def drain(self, seconds: float) -> None:
+        """Take no more requests, and fail those that still run after `seconds`."""
+        self._draining = True
+        self._worker.drain(seconds)
+
+    def close(self) -> None:
+        self._draining = True
+        self._worker.stop()
+        with self._resources:
+            if self.store:
+                while self._scheduler.cache.vacate():
+                    pass
+                self._scheduler.cache.flush()
+
+    def _ends_line(self, token: int) -> bool:
+        return b"\n" in self.vocabulary.piece(token)
+
+    def _ended(self, job: Job, finished: Finished | None) -> None:
+        self._jobs.discard(job)
+        if finished:
+            log.info(
+                "prompt of %d tokens: %d cached, first token in %.2f s, %d generated",
+                *(finished.prompt_tokens, finished.cache.restored),
+                *(finished.first_token_seconds, finished.generated_tokens),
+            )

@@ -1,0 +1,64 @@
+"""What a service works out, and tells the user, as it starts."""
+
+import gc
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from keepwarm.engine.probe import Probed
+from keepwarm.settings import MIB, CacheSettings, Sampling
+
+log = logging.getLogger(__name__)
+
+# Four client markers, the tools, the leading instructions and the whole prompt.
+PREFIXES_PER_REQUEST = 7
+
+_RECOMMENDED = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repeat_last_n": ("penalty_last_n", int),
+    "repeat_penalty": ("penalty_repeat", float),
+}
+
+
+def default_sampling(metadata: Mapping[str, str], flags: Mapping[str, Any]) -> Sampling:
+    """Flags come first, then what the model's makers recommend, as in llama-server."""
+    recommended = {
+        name: kind(float(value))
+        for name, (key, kind) in _RECOMMENDED.items()
+        if (value := metadata.get(f"general.sampling.{key}"))
+    }
+    return Sampling(**{**recommended, **flags})
+
+
+def describe_cache(probed: Probed, settings: CacheSettings) -> None:
+    if settings.ram == 0:
+        log.info("cache: off, in RAM and on disk; only what is still in the engine is reused")
+        return
+    budget = "no limit on" if settings.ram is None else f"{settings.ram // MIB} MiB of"
+    checkpoints = f", {probed.checkpoint_bytes / MIB:.2f} MiB a checkpoint" if probed.checkpoint_bytes else ""
+    log.info("cache: %s RAM; state is %s%s", budget, probed.state.kind, checkpoints)
+
+    caps = {"--max-shared-prefixes": settings.max_shared_prefixes}
+    if probed.checkpoint_bytes:
+        caps["--prefix-cache-slots"] = settings.max_checkpoints
+        caps["--cache-ram"] = settings.ram and settings.ram // probed.checkpoint_bytes
+    for flag, cap in caps.items():
+        if cap is not None and cap < PREFIXES_PER_REQUEST:
+            log.warning(
+                "%s leaves room for %d shared prefixes, but one request can have %d: expect misses",
+                *(flag, cap, PREFIXES_PER_REQUEST),
+            )
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Building a large tree would set off the garbage collector again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
