@@ -7,7 +7,7 @@ MODEL ?= $(DEMO)
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 LLAMA_SOURCE := $(if $(KEEPWARM_LLAMA_SOURCE),,build/llama.cpp)
 
-.PHONY: serve test lint format install engine
+.PHONY: serve test crash-loop lint format install engine
 
 serve: install
 ifeq ($(MODEL),$(DEMO))
@@ -17,6 +17,11 @@ endif
 
 test: .venv/installed-dev $(LLAMA_SOURCE)
 	$(BIN)/pytest $(ARGS)
+
+# Kills a loaded server 200 times, after a longer fuzz of the disk store's reader.
+crash-loop: .venv/installed-dev
+	KEEPWARM_FUZZ_ROUNDS=2000 $(BIN)/pytest -q --timeout 0 tests/store/test_damage.py -k mutation
+	$(BIN)/python -m tests.store.crash_loop $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -67,6 +67,15 @@ def test_a_child_is_refused_without_its_parent(place):
     assert store.write(child, state_of(child)).result() is False
 
 
+def test_a_parent_deleted_first_goes_with_its_last_child(place):
+    store = place.open()
+    chain = put_chain(store, 1, 4)
+    store.delete([chain[1].key, chain[2].key])
+    assert store.records() == chain
+    store.delete([chain[3].key])
+    assert store.records() == chain[:1]
+
+
 def test_deleted_prompts_leave_no_trace_in_the_index(place):
     store = place.open()
     record = put(store, None, range(5000, 5050))

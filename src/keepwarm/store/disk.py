@@ -77,6 +77,7 @@ class DiskStore:
         self.capacity = capacity(cap)
         self.traffic = Traffic()
         self._weights, self._name = weights, name.encode("utf-8", "replace")
+        self._unwanted: set[bytes] = set()  # deleted, but still built on; for the writer's thread only
         self._lock = threading.Lock()  # for what follows, and `traffic`; never held over I/O
         self._known: dict[bytes, bool] = {}  # what our cache believes is stored -> whether it is rows
         self._pending: dict[bytes, bytes | memoryview] = {}
@@ -118,6 +119,7 @@ class DiskStore:
                 self.folder.warn_unwritable(error)
                 return False
             session.index.query("INSERT OR IGNORE INTO models VALUES (?, ?)", self.identity, self._name)
+            self._unwanted.discard(record.key)
             self._lose(session.removed)
             with self._lock:
                 self._known[record.key] = bool(record.tokens)
@@ -153,8 +155,13 @@ class DiskStore:
             for key in keys:
                 with self._lock:
                     self._known.pop(key, None)
-                if session.index.is_leaf(key):  # or else another server has built on it
+                self._unwanted.add(key)
+                # A record stays for as long as others build on it, whichever server wrote them.
+                while key in self._unwanted and not session.index.has_children(key):
+                    self._unwanted.remove(key)
+                    parent = session.index.parent_of(key)
                     session.remove(key)
+                    key = parent
             return True
 
         self._writer.submit(remove)
@@ -249,7 +256,9 @@ class DiskStore:
             if (stamp := session.index.stamp()) != self._stamp:
                 with self._lock:
                     known = set(self._known)
-                self._lose(list(known - session.index.keys()))
+                present = session.index.keys()
+                self._lose(list(known - present))
+                self._unwanted &= present
                 self._stamp = stamp
 
         try:

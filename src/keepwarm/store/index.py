@@ -110,8 +110,12 @@ class Index:
     def file_names(self) -> set[str]:
         return {row[0].decode() for row in self.query("SELECT lower(hex(key)) FROM records WHERE size != 0")}
 
-    def is_leaf(self, key: bytes) -> bool:
-        return bool(self.query(f"SELECT 1 FROM records WHERE key = ? AND {_IS_LEAF}", key))
+    def has_children(self, key: bytes) -> bool:
+        return bool(self.query("SELECT 1 FROM records WHERE parent = ? LIMIT 1", key))
+
+    def parent_of(self, key: bytes) -> bytes:
+        found = self.query("SELECT parent FROM records WHERE key = ?", key)
+        return found[0][0] if found else b""
 
     def oldest_leaf(self, spare: bytes) -> int | None:
         """The row of the least recently used record that nothing builds on; the deepest on a tie."""
