@@ -45,6 +45,17 @@ def test_impossible_placement_is_a_clear_error(tiny_model, changes, message):
         logits(tiny_model("dense"), **changes)
 
 
+@pytest.mark.parametrize("changes", [{"ubatch": 1}, {"batch": 2}, {"parallel": 64, "ubatch": 32}])
+def test_a_batch_has_room_for_every_sequence(tiny_model, changes):
+    settings = EngineSettings(threads=1, **changes)
+    with (
+        closing(Model(tiny_model("hybrid"), settings)) as model,
+        closing(Context(model, settings, 1)) as context,
+    ):
+        chunks = [Chunk(sequence, 0, as_tokens([300]), True) for sequence in range(settings.parallel)]
+        assert all(logits is not None for logits in context.decode(chunks))
+
+
 def test_arrays_outlive_the_parameters_that_point_to_them():
     shares = model_params(EngineSettings(tensor_split=(5, 2))).tensor_split
     gc.collect()

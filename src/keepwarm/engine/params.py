@@ -61,10 +61,11 @@ def model_params(settings: EngineSettings) -> llama_cpp.llama_model_params:
 
 def context_params(settings: EngineSettings, tokens: int) -> llama_cpp.llama_context_params:
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-    params.n_ctx = tokens
-    # A batch larger than one micro-batch corrupts a sliding window when it mixes sequences.
-    params.n_batch = params.n_ubatch = min(settings.batch, settings.ubatch)
     params.n_seq_max = settings.parallel + 1  # one spare, to move rows through
+    # The engine aborts unless a batch, and so the pool, has room for a token of each sequence.
+    params.n_ctx = max(tokens, params.n_seq_max)
+    # A batch larger than one micro-batch corrupts a sliding window when it mixes sequences.
+    params.n_batch = params.n_ubatch = max(min(settings.batch, settings.ubatch), params.n_seq_max)
     params.n_threads = settings.threads or _cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.offload_kqv, params.op_offload = settings.offload_pool, settings.offload_operations
