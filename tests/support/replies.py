@@ -40,3 +40,12 @@ def split(text, random, longest=8):
         length = random.randint(1, longest)
         yield text[at : at + length]
         at += length
+
+
+def admits(constraint, vocabulary, text):
+    """Whether the constraint takes the text as a whole reply, its markers as tokens where there are any."""
+    for token in vocabulary.encode(text, parse_special=True):
+        if not constraint.allows(token):
+            return False
+        constraint.accept(token)
+    return constraint.allows(vocabulary.eos)

@@ -1,6 +1,8 @@
 """Grammars and JSON Schemas as a Constraint, through llguidance."""
 
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,12 +12,14 @@ from keepwarm.engine.constraint import Logits
 from keepwarm.engine.vocabulary import Vocabulary
 from keepwarm.errors import InvalidRequest
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)  # room for many optional properties
 # Forcing would tie a reply to one tokenisation, and make `mask` stricter than `allows`.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+_STACK_BYTES = 256 * 2**20  # address space; only what is used takes memory
 
 _tokenizers: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
 _building = threading.Lock()
+_resizing = threading.Lock()
 
 
 class Guidance:
@@ -31,9 +35,9 @@ class Guidance:
         tokenizer = _tokenizer(vocabulary)
         self._enders = vocabulary.enders
         self._banned = (vocabulary.controls - spelled) | self._enders
-        self._matcher = LLMatcher(tokenizer, _OPTIONS + grammar, log_level=0, limits=_LIMITS)
+        self._matcher = _compile(tokenizer, _OPTIONS + grammar)
         self._check()
-        tokens = tokenizer.greedy_tokenize(written)
+        tokens = tokenizer.greedy_tokenize(written.encode("utf-8", "replace").decode())
         if self._matcher.try_consume_tokens(tokens) < len(tokens):
             raise InvalidRequest(
                 "the assistant message to continue doesn't begin an answer that fits the schema"
@@ -61,7 +65,12 @@ class Guidance:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
+            # The rest quotes the grammar, which the client never saw.
+            first, *rest = self._matcher.get_error().strip().splitlines()
+            details = (line.removeprefix("error:") for line in rest if line.startswith("error:"))
+            reason = re.sub(
+                r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first + "".join(details)
+            )
             raise InvalidRequest(f"the schema can't be enforced: {reason[:300]}")
 
 
@@ -76,6 +85,18 @@ class _Pieces:
 
     def __call__(self, text: bytes) -> list[int]:
         return []  # only forcing asks for a tokenisation
+
+
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """llguidance recurses as deep as the grammar goes, so it gets a thread with a stack to spare."""
+    with ThreadPoolExecutor(1) as pool:
+        with _resizing:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = pool.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

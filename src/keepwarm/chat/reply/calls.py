@@ -22,17 +22,17 @@ class CallReader:
         self._close = pattern(*(f" {close.lstrip()}" for close in closes))
 
     def read(self, start: Found, *, declared_only: bool = False) -> Reading[str]:
-        """Read from the head that comes next. Returns the text of a last call that wasn't one."""
+        """Read from the head that comes next. Returns what is left of a call that broke off."""
         head: Found | None = start
         while head:
             call = CallWriter(self._emit)
-            transcript = self._scanner.transcript = []
+            self._scanner.transcript = call.source
             self._scanner.consume(len(head.text))
             try:
                 yield from self._call(head, call, declared_only)
             except Malformed:
-                # Once a call streams, the client has its text, and arguments that visibly don't close.
-                return "" if call.sent else "".join(transcript)
+                # A call that had begun to stream is left unclosed: completing it would invent a call.
+                return "".join(call.source)
             finally:
                 self._scanner.transcript = None
             call.send()

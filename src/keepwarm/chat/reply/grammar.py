@@ -1,6 +1,5 @@
 """Holds a reply to a JSON Schema, or to tool calls in the format's own syntax, after any reasoning."""
 
-import json
 import re
 
 from keepwarm.chat.conversation import Conversation, Tool
@@ -9,21 +8,22 @@ from keepwarm.chat.reply.formats import spelled_controls
 from keepwarm.chat.reply.lark import Lark, quote
 from keepwarm.chat.reply.opening import Opening, read_opening
 from keepwarm.chat.reply.patterns import FIELDS, fill
-from keepwarm.chat.reply.schemas import Schema, check_schema
-from keepwarm.chat.reply.syntax import Calls, Envelope, ReplyFormat
+from keepwarm.chat.reply.schema_limits import check_schemas
+from keepwarm.chat.reply.schemas import Schema
+from keepwarm.chat.reply.syntax import Calls, ReplyFormat
 from keepwarm.engine.constraint import Constraint
 from keepwarm.engine.guidance import Guidance
 from keepwarm.engine.vocabulary import Vocabulary
 from keepwarm.errors import InvalidRequest
 
-_SPACE = r"/[ \n]{1,2}/?"
+_SPACE = r"/[ \n]{1,4}/?"
 
 
 def schema_constraint(schema: Schema, vocabulary: Vocabulary) -> Constraint:
     """The whole text is JSON that fits the schema."""
-    check_schema(schema)
+    check_schemas(schema)
     lark = Lark()
-    return Guidance(vocabulary, lark.source(lark.json(schema, answer=True)))
+    return Guidance(vocabulary, lark.source(lark.json(schema)))
 
 
 def reply_constraint(
@@ -41,11 +41,9 @@ def reply_constraint(
     open = "" if opening.framed else frame.open
     bodies = []
     if schema is not None and not required:
-        check_schema(schema)
+        check_schemas(schema)
         space = _SPACE if open else ""
-        bodies.append(
-            f"{quote(open)} {space} {lark.json(schema, answer=True)} {quote(frame.close + frame.end)}"
-        )
+        bodies.append(f"{quote(open)} {space} {lark.json(schema)} {quote(frame.close + frame.end)}")
     if format.calls and tools and not written:
         lead = open + frame.close if frame.before_calls else ""
         calls = _calls(lark, format.calls, tools, conversation.tool_choice.parallel)
@@ -85,7 +83,7 @@ def _reasoning(
 
 
 def _calls(lark: Lark, syntax: Calls, tools: list[Tool], parallel: bool) -> str:
-    check_schema({"tools": [tool.parameters for tool in tools]})
+    check_schemas(*(tool.parameters for tool in tools))
     call = lark.choice(_call(lark, syntax, tool) for tool in tools)
     close = syntax.closes[0]
     if syntax.separator is None or not parallel:
@@ -103,9 +101,4 @@ def _call(lark: Lark, syntax: Calls, tool: Tool) -> str:
     if not re.fullmatch(FIELDS["name"], tool.name) or not tool.name.isprintable():
         raise InvalidRequest(f"a call to {tool.name[:200]!r} can't be written: use letters, digits, _ and -")
     head = " /[0-9]{1,4}/ ".join(quote(fill(part, name=tool.name)) for part in syntax.heads[0].split("$id"))
-    arguments = argument_rule(lark, syntax, tool.parameters)
-    if isinstance(envelope := syntax.arguments, Envelope):
-        name = json.dumps(tool.name, ensure_ascii=False)
-        start = f'{{"{envelope.name_key}": {name}, "{envelope.arguments_key}": '
-        arguments = f"{quote(start)} {arguments} {quote('}')}"
-    return f"{head} {arguments} {quote(syntax.tail)}"
+    return f"{head} {argument_rule(lark, syntax, tool)} {quote(syntax.tail)}"

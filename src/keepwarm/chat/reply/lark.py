@@ -6,33 +6,36 @@ Its lexer is greedy and never backs up, so free text and the marker that ends it
 import json
 from collections.abc import Iterable
 
+from llguidance import LLMatcher, regex_to_lark
+
 from keepwarm.chat.reply.schemas import Schema
 from keepwarm.errors import InvalidRequest
 
-MAX_RULES = 20_000
+MAX_GRAMMAR_CHARACTERS = 4 * 2**20
+EMPTY = '""'
 ANYTHING = "/(?s:.*)/"
 
 # Whitespace is bounded, or a model could write it for ever.
-_ANSWER = {"whitespace_pattern": r"[ \n\t]{1,40}"}
-# Tools declare schemas as advice: a keyword that can't be enforced shouldn't make one uncallable.
-_ARGUMENTS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
+_SPACED = {"whitespace_pattern": r"[ \n\t]{1,40}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Lark:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
-        self._count = 0
+        self._count = self._size = 0
 
     def reserve(self, prefix: str = "r") -> str:
         """The name of a rule to be defined later, so that it can refer to itself."""
         self._count += 1
-        if self._count > MAX_RULES:
-            raise InvalidRequest(f"the tools' schemas are too large to enforce: over {MAX_RULES} rules")
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
-        self._lines.append(f"{name}: {body}")
+        self._lines.append(f"{name}: {body.strip() or EMPTY}")
+        self._size += len(self._lines[-1])
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidRequest("the schema is too large to enforce")
 
     def rule(self, body: str, prefix: str = "r") -> str:
         if prefix + body not in self._names:
@@ -44,14 +47,51 @@ class Lark:
         return self.rule(body, "T")
 
     def choice(self, options: Iterable[str]) -> str:
-        return self.rule(" | ".join(options))
+        if not (body := " | ".join(option.strip() or EMPTY for option in options)):
+            raise InvalidRequest("the schema can't be enforced: no value fits it")
+        return self.rule(body)
+
+    def separated(self, items: list[tuple[str, bool]], separator: str) -> str:
+        """Rules in order, each required or not, with a separator between those that are written."""
+        if not items:
+            return ""
+        return self._some_of(items, separator) + ("" if any(required for _, required in items) else "?")
+
+    def _some_of(self, items: list[tuple[str, bool]], separator: str) -> str:
+        """Split in halves, since llguidance follows a chain of rules by recursion."""
+        if len(items) == 1:
+            return items[0][0]
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        first, second = (self._some_of(half, separator) for half in halves)
+        needs_first, needs_second = (any(required for _, required in half) for half in halves)
+        both = f"{first} ({separator} {second}){'' if needs_second else '?'}"
+        return self.choice([both] if needs_first else [both, second])
 
     def text_without(self, markers: Iterable[str]) -> str:
         marker = " | ".join(map(quote, markers))
         return self.terminal(f"{ANYTHING} & ~({ANYTHING} ({marker}) {ANYTHING})")
 
-    def json(self, schema: Schema, *, answer: bool = False) -> str:
-        options = _ANSWER if answer else _ARGUMENTS
+    def raw_string(self, schema: Schema, markers: Iterable[str]) -> str:
+        """A string that has no escapes, and so can't hold the markers that would end it."""
+        if "enum" in schema:
+            return self.terminal(" | ".join(quote(value) or EMPTY for value in schema["enum"]))
+        bounds = {key: schema[key] for key in ("pattern", "minLength", "maxLength") if key in schema}
+        if len(bounds) > 1 and LLMatcher.validate_grammar(
+            LLMatcher.grammar_from_json_schema({"type": "string", **bounds})
+        ):
+            raise InvalidRequest(f"the schema can't be enforced: no string fits {json.dumps(bounds)[:200]}")
+        conditions = [self.text_without(markers)]
+        if "minLength" in schema or "maxLength" in schema:
+            conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+        if pattern := schema.get("pattern"):
+            starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
+            body = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
+            conditions.append(f"({'' if starts else ANYTHING} /(?:{body})/ {'' if ends else ANYTHING})")
+        return self.terminal(" & ".join(conditions))
+
+    def json(self, schema: Schema, *, one_line: bool = False, lenient: bool = False) -> str:
+        """`lenient` skips keywords that can't be enforced, so that one doesn't make a tool uncallable."""
+        options = {**(_ONE_LINE if one_line else _SPACED), "lenient": lenient}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def source(self, start: str) -> str:

@@ -15,7 +15,7 @@ class Opening:
 
 
 def read_opening(format: ReplyFormat, conversation: Conversation, opener: str) -> Opening:
-    markup, content = opener, ""
+    markup, content, meant = opener, "", False
     last = conversation.messages[-1] if conversation.messages else None
     if last and last.role == "assistant" and not last.tool_calls and (written := last.content.strip()):
         # A marker in the middle of continued content is only text; one at its start is meant.
@@ -27,9 +27,9 @@ def read_opening(format: ReplyFormat, conversation: Conversation, opener: str) -
     for block in format.reasoning:
         _, opened, rest = markup.rpartition(block.open)
         close = next((close for close in block.closes if close in rest), None)
-        if close and (opened or not block.anywhere or rest.rstrip().endswith(close)):
+        if close and (opened or not block.anywhere):
             after = rest.rpartition(format.frame.open if framed else close)[2]
-            return Opening(None, True, framed, content or after.lstrip())
+            return Opening(None, True, framed, after.lstrip() if meant else content)
         if opened:
             return Opening(block, text=(rest + content).lstrip())
     return Opening(None, False, framed, content)

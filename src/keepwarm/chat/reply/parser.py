@@ -23,6 +23,8 @@ class ReplyParser:
         if format.calls and conversation.tools and conversation.tool_choice.mode != "none":
             self._calls = CallReader(self._scanner, format.calls, conversation.tools, self._events.emit)
         self._starts = self._calls.syntax.starts if self._calls else ()
+        self._ignored = (*format.frame.markup, *(self._calls.syntax.vacant if self._calls else ()))
+        self._unclosed: set[Reasoning] = set()  # blocks whose close is in none of the remaining text
         self._blocks = {block.open: block for block in format.reasoning}
         opening = read_opening(format, conversation, opener)
         self._answering = bool(opening.text) and not opening.inside
@@ -52,7 +54,7 @@ class ReplyParser:
             yield from self._scanner.until(pattern(*ends), self._write)
         else:
             anywhere = (open for open, block in self._blocks.items() if block.anywhere)
-            markup = pattern(*self._starts, *anywhere, *self._format.frame.markup)
+            markup = pattern(*self._starts, *anywhere, *self._ignored)
             while (yield from self._scanner.until(markup, self._write)):
                 yield from self._markup()
         if not self._ends_in_calls:
@@ -71,7 +73,7 @@ class ReplyParser:
 
     def _markup(self, space: str = "") -> Reading[bool]:
         """Read the markup that comes next, if any does. `space` came before it."""
-        markup = pattern(*self._starts, *self._blocks, *self._format.frame.markup)
+        markup = pattern(*self._starts, *self._blocks, *self._ignored)
         found = yield from self._scanner.sees(markup)
         if not found:
             return False
@@ -94,9 +96,12 @@ class ReplyParser:
         found = yield from self._scanner.until(pattern(*block.closes, *self._starts), prose.write)
         if found and found.spelling not in block.closes:
             # A call here is a draft if the reasoning closes later, and meant if it never does.
+            if block in self._unclosed:
+                return
             parts: list[str] = []
             found = yield from self._scanner.until(pattern(*block.closes), parts.append)
             if not found:
+                self._unclosed.add(block)
                 self._scanner.put_back("".join(parts))
                 return
             prose.write("".join(parts))

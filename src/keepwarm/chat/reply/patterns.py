@@ -43,7 +43,7 @@ class Pattern:
     def _compile(self, wrapper: str) -> re.Pattern[str]:
         choices = []
         for index, spelling in enumerate(self._spellings):
-            atoms = (wrapper.format(_atom(*parts, index)) for parts in _ATOM.findall(spelling))
+            atoms = (wrapper.format(_expression(atom, index)) for atom in _ATOM.finditer(spelling))
             choices.append(f"(?P<_{index}>{''.join(atoms)})")
         return re.compile("|".join(choices) or "(?!)")
 
@@ -59,7 +59,8 @@ def fill(spelling: str, **fields: str) -> str:
     return _ATOM.sub(lambda atom: fields[atom[1]] if atom[1] else atom[0], spelling)
 
 
-def _atom(field: str, space: str, character: str, index: int) -> str:
+def _expression(atom: re.Match[str], index: int) -> str:
+    field, space, character = atom.groups()
     if field == "end":
         return r"\Z"
     if field:

@@ -1,38 +1,12 @@
 """Looks into JSON Schemas. Schemas come from clients, and may be anything."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from keepwarm.errors import InvalidRequest
-
 Schema = Mapping[str, Any]
 
-MAX_SCHEMA_BYTES = 512 * 1024
-MAX_SCHEMA_DEPTH = 64
-
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-
-
-def check_schema(schema: Schema) -> None:
-    """Refuse what is too large to compile quickly, or can't be written as JSON."""
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, Mapping) else node)
-            if isinstance(child, Mapping | list)
-        ]
-    if level:
-        raise InvalidRequest(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    try:
-        size = len(json.dumps(dict(schema), ensure_ascii=False, allow_nan=False).encode())
-    except ValueError as error:
-        raise InvalidRequest(f"the schema is not valid JSON: {error}") from None
-    if size > MAX_SCHEMA_BYTES:
-        raise InvalidRequest(f"the schema is too large: {size} bytes > {MAX_SCHEMA_BYTES} maximum")
 
 
 def type_name(value: object) -> str:
@@ -64,7 +38,7 @@ def branches(schema: Any, root: Schema) -> Iterator[Schema]:
             if isinstance(reference := node.get("$ref"), str):
                 pending.append(resolve(reference, root))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                pending += _listed(node.get(keyword))
+                pending += listed(node.get(keyword))
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:
@@ -72,8 +46,8 @@ def types_of(schema: Any, root: Schema) -> set[str]:
     types: set[str] = set()
     for branch in branches(schema, root):
         named = branch.get("type")
-        types.update(name for name in _listed(named) or [named] if isinstance(name, str))
-        types.update(map(type_name, [branch["const"]] if "const" in branch else _listed(branch.get("enum"))))
+        types.update(name for name in listed(named) or [named] if isinstance(name, str))
+        types.update(map(type_name, [branch["const"]] if "const" in branch else listed(branch.get("enum"))))
         if branch.get("nullable") is True:
             types.add("null")
     return types
@@ -89,5 +63,5 @@ def properties_of(root: Schema) -> dict[str, Any]:
     return declared
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []

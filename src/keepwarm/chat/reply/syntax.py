@@ -21,6 +21,7 @@ class Literal:
     quotes: tuple[str, ...] = ('"',)
     escapes: bool = True  # a backslash in a string is an escape
     bare_keys: bool = False
+    sorted_keys: bool = False  # the model learnt to write them in alphabetical order
     keywords: bool = False  # the outermost object is `(key=value, ...)`
     constants: tuple[str, str, str] = ("true", "false", "null")
     space: str = " "  # after a comma or a colon
@@ -43,6 +44,13 @@ class Tagged:
     padding: str = ""  # on both sides of a value
     after: str = ""  # follows each argument
     types: tuple[str, str] | None = None  # `$type` for a string and for the rest; None: JSON Schema's names
+    entities: bool = False  # a key has `&amp;` for & and `&quot;` for "
+
+    def spell_key(self, key: str) -> str:
+        return key.replace("&", "&amp;").replace('"', "&quot;") if self.entities else key
+
+    def read_key(self, text: str) -> str:
+        return (text.replace("&quot;", '"').replace("&amp;", "&") if self.entities else text).strip()
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,12 @@ class Calls:
         """How a run of calls can begin, anywhere in the content."""
         opens = (open for open in self.opens if open != self.unmarked)
         return tuple(open + head for open in opens for head in self.all_heads)
+
+    @property
+    def vacant(self) -> tuple[str, ...]:
+        """A run with no calls in it."""
+        open, close = self.opens[0], self.closes[0]
+        return (f"{open.rstrip()} {close.lstrip()}",) if open and open != self.unmarked else ()
 
     @property
     def all_heads(self) -> tuple[str, ...]:

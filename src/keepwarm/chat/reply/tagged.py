@@ -8,6 +8,7 @@ from keepwarm.chat.reply.syntax import Calls, Literal, Tagged
 
 _EITHER_QUOTE = Literal(quotes=('"', "'"))  # some templates print lists and objects as Python does
 _KINDS = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null", '"': "string"}
+_LONGEST_SCALAR = 64  # past this, a value that may be a string is no number or constant
 
 
 class TaggedReader:
@@ -32,7 +33,7 @@ class TaggedReader:
             tag = yield from self._scanner.take(pattern(*self._opens))
             if not tag:
                 break
-            key = tag.fields["key"].strip()
+            key = self._syntax.read_key(tag.fields["key"])
             self._unseen.pop(key, None)
             write(f'{comma}"{escape(key)}": ')
             value = _Value(write, self._types(key, tag), self._syntax.padding)
@@ -46,7 +47,7 @@ class TaggedReader:
         if stated := tag.fields.get("type"):
             string = self._syntax.types[0] if self._syntax.types else "string"
             return {"string"} if stated == string else set()
-        return types_of(self._properties.get(key), self._schema)
+        return types_of(self._properties.get(key, self._schema.get("additionalProperties")), self._schema)
 
     def _read(self, value: "_Value") -> Reading[None]:
         padding = self._syntax.padding
@@ -91,9 +92,6 @@ class _Value:
         self._write('"' if self._held is None else typed("".join(self._held), self._types))
 
 
-_LONGEST_SCALAR = 64
-
-
 def typed(text: str, types: set[str]) -> str:
     """The JSON for an argument's text: the value that it spells, unless the schema wants a string."""
     value = _as_json(text)
@@ -101,8 +99,6 @@ def typed(text: str, types: set[str]) -> str:
         kind = _KINDS.get(value[0], "number")
         whole = kind == "number" and "integer" in types and value.lstrip("-").isdigit()
         if kind != "string" and ("string" not in types or kind in types or whole):
-            return value
-        if kind == "string" and types and "string" not in types:
             return value
     return f'"{escape(text)}"'
 

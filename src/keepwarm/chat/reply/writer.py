@@ -64,11 +64,12 @@ class Prose:
 
 
 class CallWriter:
-    """One tool call."""
+    """One tool call. `source` is filled with its generated text, and keeps what the client hasn't had."""
 
     def __init__(self, emit: Emit) -> None:
+        self.source: list[str] = []
         self.name = ""
-        self.sent = False
+        self._sent = False
         self._emit = emit
         self._held: list[str] = []
         self._length = 0
@@ -80,7 +81,8 @@ class CallWriter:
             self.send()
 
     def send(self) -> None:
-        if not self.sent:
+        if not self._sent:
             self._emit(ToolCallStart, self.name)
         self._emit(ArgumentsDelta, "".join(self._held))
-        self.sent, self._held = True, []
+        self._sent, self._held = True, []
+        self.source.clear()
