@@ -50,12 +50,9 @@ def check_all(usable):
     return run
 
 
-def test_only_templates_that_need_other_inputs_refuse_a_plain_chat(template_sources, usable):
-    refused = template_sources.keys() - usable.keys()
-    assert {name for name in refused if not name.endswith("-tts")} == {
-        "fireworks-ai-llama-3-firefunction-v2",
-        "google-translategemma-4b-it",
-    }
+def test_only_speech_templates_refuse_a_plain_chat(template_sources, usable):
+    assert all(name.endswith("-tts") for name in template_sources.keys() - usable.keys())
+    assert len(usable) > 70
 
 
 def test_tokens_are_the_engines(check_all, wide_vocabulary):

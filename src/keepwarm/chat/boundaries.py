@@ -66,7 +66,7 @@ class Outline:
         after = range(users[-1] + 1, len(messages)) if users else ()
         answer = next((self.starts[n] for n in after if messages[n].role == "assistant"), None)
         markers: dict[int, float] = {}
-        for offset, ttl in self._marks(opener):
+        for offset, ttl in sorted(self._marks(opener)):
             if place := position(offset):
                 markers[place] = max(ttl, markers.get(place, 0))
         return Prompt(

@@ -55,8 +55,10 @@ class _Trial:
 
 def learn_dialect(render: Callable[[Mapping[str, Any]], str]) -> Dialect:
     trial = _Trial(render, Dialect())
-    if "Zuser" not in trial.text(_USER):
-        trial.learn(content_parts="Zuser" in trial.text(_USER, content_parts=True))
+    for roles in ((), ("system", "user", "assistant", "tool"), ("user",)):
+        if "Zuser" in trial.text(_USER, _ANSWER, _USER, parted_roles=roles):
+            trial.learn(parted_roles=roles)
+            break
     if not trial.text(_USER, _ANSWER, _FOLLOW_UP):
         trial.learn(reasoning_required=bool(trial.text(_USER, _ANSWER, _FOLLOW_UP, reasoning_required=True)))
     trial.learn(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from keepwarm.chat.patterns import longest_of
+from keepwarm.engine.patterns import longest_of
 
 FLAG = "\ud9ff"  # on either side of a label
 _FIRST_MASK = 0xDA00

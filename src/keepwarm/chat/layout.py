@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from keepwarm.chat.ink import FLAG, Masks
-from keepwarm.chat.patterns import longest_of
+from keepwarm.engine.patterns import longest_of
 
 _FLAGGED = re.compile(f"{FLAG}(\\w*){FLAG}")
 

@@ -21,7 +21,7 @@ class Dialect:
     late_system: bool = True  # a system message that is not the first stays in its place
     repeated_roles: bool = True
     user_after_result: bool = True
-    content_parts: bool = False  # content must be a list of parts
+    parted_roles: tuple[str, ...] = ()  # whose content must be a list of parts
     tool_calls: bool = True
     parallel_calls: bool = True
     tool_role: bool = True
@@ -53,8 +53,8 @@ def template_messages(messages: Sequence[Message], dialect: Dialect, ink: Ink) -
     if not dialect.parallel_calls:
         entries = list(_one_call_each(entries))
     entries = _fit_roles(entries, dialect)
-    if dialect.content_parts:
-        for entry in entries:
+    for entry in entries if dialect.parted_roles else ():
+        if entry["role"] in dialect.parted_roles:
             entry["content"] = [{"type": "text", "text": entry["content"]}]
     return entries
 

@@ -30,6 +30,7 @@ CHATML = (
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split"})
 
 
 class LimitPassed(InvalidRequest):
@@ -79,6 +80,15 @@ class Template:
         return (self._date or datetime.datetime.now()).strftime(pattern)
 
 
+class _Undefined(jinja2.Undefined):
+    """Adds nothing to a string, as in llama.cpp: templates assume that every parameter has a description."""
+
+    def __add__(self, other: Any) -> Any:
+        return other if isinstance(other, str) else self._fail_with_undefined_error()
+
+    __radd__ = __add__
+
+
 class _Sandbox(SandboxedEnvironment):
     """Templates may change their lists and dicts, as in llama.cpp: each rendering gets its own copies."""
 
@@ -86,7 +96,10 @@ class _Sandbox(SandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+            undefined=_Undefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
         )
         self.filters["tojson"] = _tojson
         self.filters["safe"] = lambda value: value  # Jinja's makes the text around it HTML-escaped
@@ -102,6 +115,8 @@ class _Sandbox(SandboxedEnvironment):
                 return getattr(obj, attribute)
             except AttributeError:
                 pass
+        elif kind is str and attribute in _PLAIN_METHODS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -31,6 +31,7 @@ class Writer:
         self.dialect = learn_dialect(lambda variables: template.render(self._defaults() | dict(variables)))
         self._switches = Switches(template.source, self._sample, settings.template_kwargs)
         self._masks = Masks(tokenizer.controls, template.source)
+        self._closer = self._find_closer()
 
     def lay_out(self, conversation: Conversation) -> Layout:
         """The plain rendering is the text; a masked one says which of its control tokens are real."""
@@ -77,19 +78,27 @@ class Writer:
             return None
 
     def _write(self, conversation: Conversation, ink: Ink) -> str:
-        if not is_continued(conversation):
-            return self._render(conversation, ink, opened=True)
+        if is_continued(conversation):
+            return self._write_continued(conversation, ink)
+        text = self._render(conversation, ink, opened=True)
+        if self._closer and text.endswith(self._closer) and conversation.messages[-1].role == "tool":
+            # Gemma 4's template closes a turn that has both text and calls, and opens no other.
+            asked = replace(conversation, messages=(Message("user", "?"),), tools=())
+            opened, closed = (self._render(asked, ink, opened=state) for state in (True, False))
+            text += opened[shared_length(opened, closed) :]
+        return text
+
+    def _write_continued(self, conversation: Conversation, ink: Ink) -> str:
+        """Cuts the rendering where the last message's text ends."""
         *history, last = conversation.messages
         name, begun = ("content", last.content) if last.content.strip() else ("reasoning", last.reasoning)
-        end = len(begun.rstrip())
-        if end:
+        if end := len(begun.rstrip()):
             cut = ink.with_flag(f"{name}{len(history)}", end, "cut")
             text, found, _ = self._render(conversation, cut, opened=False).partition(flag("cut"))
             if found:
                 return text + begun[end:]
-        return self._render(replace(conversation, messages=tuple(history)), ink, opened=True) + ink.text(
-            begun
-        )
+        opened = self._render(replace(conversation, messages=tuple(history)), ink, opened=True)
+        return opened + ink.text(begun)
 
     def _render(self, conversation: Conversation, ink: Ink, *, opened: bool) -> str:
         try:
@@ -104,6 +113,13 @@ class Writer:
             raise InvalidRequest("a schema, argument or template variable is nested too deeply") from None
         variables["add_generation_prompt"] = opened
         return self.template.render(variables).removeprefix(self._added_bos)
+
+    def _find_closer(self) -> str:
+        """What ends an assistant's turn."""
+        answered = Conversation((Message("user", "?"), Message("assistant", "!")))
+        ink = Ink(flags={"content1": [(1, "end")]})
+        closer = (self._try(answered, ink, opened=False) or "").partition(flag("end"))[2]
+        return closer if closer.strip() else ""
 
     def _defaults(self) -> dict[str, Any]:
         return {name: Ink().value(value) for name, value in self._settings.template_kwargs.items()}

@@ -1,15 +1,19 @@
 """The model's tokenizer. Safe to use from any thread."""
 
 import ctypes
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import llama_cpp
 
+from keepwarm.engine.patterns import longest_of
 from keepwarm.errors import InvalidRequest
 from keepwarm.prompt import Tokens, as_tokens
 
+_CHUNK = 4096  # characters
+_REACH = 128  # characters on either side of a cut that are checked to be unchanged by it
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 # Harmony's control tokens, which the engine relabels as user-defined so that replies spell them out.
 _DEMOTED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
@@ -36,18 +40,14 @@ class Vocabulary:
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> Tokens:
         """`add_special` adds the model's start token; `parse_special` reads control tokens in the text."""
-        data = text.encode("utf-8", "replace")
-        room = len(data) + 8
-        while True:
-            buffer = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(
-                self.pointer, data, len(data), buffer, room, add_special, parse_special
-            )
-            if count >= 0:
-                tokens = as_tokens()
-                tokens.frombytes(ctypes.string_at(buffer, count * tokens.itemsize))
-                return tokens
-            room = -count
+        if len(text) <= _CHUNK:
+            return self._encode(text, add_special, parse_special)
+        edges = self._encode("", add_special, False)
+        start = int(bool(edges) and edges[0] == self.bos)
+        tokens = edges[:start]
+        for chunk in self._chunks(text, parse_special):
+            tokens += self._encode(chunk, False, parse_special)
+        return tokens + edges[start:]
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Control tokens are spelled out."""
@@ -105,6 +105,51 @@ class Vocabulary:
         """The tokens that end a generation."""
         ends = llama_cpp.llama_vocab_is_eog
         return frozenset(token for token in range(self.size) if ends(self.pointer, token))
+
+    def _chunks(self, text: str, parse_special: bool) -> Iterator[str]:
+        """The engine's time is quadratic in a text's special tokens, so long texts are cut before some."""
+        pattern = self._any_special if parse_special else self._any_user_defined
+        start, since = 0, _CHUNK
+        while found := pattern.search(text, since):
+            cut = found.start()
+            since = found.end()
+            if text[cut - 1].isspace() and text[cut].isspace():
+                continue  # how a run of spaces splits depends on where it began
+            left, right = text[cut - _REACH : cut], text[cut : cut + _REACH]
+            before, after, whole = (
+                self._encode(part, False, parse_special) for part in (left, right, left + right)
+            )
+            if after and after[0] == self.specials[found.group()].token and before + after == whole:
+                yield text[start:cut]
+                start, since = cut, cut + _CHUNK
+            else:
+                since += _REACH
+        yield text[start:]
+
+    @cached_property
+    def _any_special(self) -> re.Pattern[str]:
+        return re.compile(longest_of(self.specials))
+
+    @cached_property
+    def _any_user_defined(self) -> re.Pattern[str]:
+        specials = self.specials.items()
+        return re.compile(
+            longest_of(word for word, special in specials if special.token not in self.controls)
+        )
+
+    def _encode(self, text: str, add_special: bool, parse_special: bool) -> Tokens:
+        data = text.encode("utf-8", "replace")
+        room = len(data) + 8
+        while True:
+            buffer = (llama_cpp.llama_token * room)()
+            count = llama_cpp.llama_tokenize(
+                self.pointer, data, len(data), buffer, room, add_special, parse_special
+            )
+            if count >= 0:
+                tokens = as_tokens()
+                tokens.frombytes(ctypes.string_at(buffer, count * tokens.itemsize))
+                return tokens
+            room = -count
 
     def _known(self, token: int) -> int | None:
         return token if 0 <= token < self.size else None
