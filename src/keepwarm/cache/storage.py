@@ -60,10 +60,10 @@ class Storage:
         backed = self.disk and self.disk.healthy
         headroom = min(ram.budget / 8, _MAX_HEADROOM) if backed else 0
         while blob.nodes and not ram.fits(blob, charge + headroom):
-            victim = ram.victim(None if backed else blob, ceiling=ceiling, crowded=ram.is_crowded(blob))
-            if not victim:
+            crowded = ram.is_crowded(blob)
+            if not (victim := ram.victim(None if backed else blob, ceiling=ceiling, crowded=crowded)):
                 break
-            self.evict(victim)
+            self.evict(self._stand_in(victim) if crowded else victim)
         while self._leaving and not ram.fits(blob, charge + self.leaving):
             self.poll(wait=True)
         return bool(blob.nodes) and ram.fits(blob, charge)
@@ -151,6 +151,15 @@ class Storage:
                 self._leaving.remove(blob)
                 self.leaving -= ram_charge(blob)
                 blob.state = None
+
+    def _stand_in(self, checkpoint: Blob) -> Blob:
+        """When only the count is short, a chain gives up a middle checkpoint, and so keeps its reach."""
+        tip = checkpoint.nodes[0]
+        above = [
+            node.checkpoint for node in tip.path()[:-1] if node.checkpoint and node.checkpoint in self.ram
+        ]
+        alike = (blob for blob in above[1:] if blob.worth == checkpoint.worth and blob.age[0] == tip.used)
+        return next((blob for blob in alike if not blob.holds), checkpoint)
 
     def _check_copies(self, blob: Blob) -> None:
         if blob.nodes and not blob.key and blob not in self.ram:

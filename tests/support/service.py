@@ -1,0 +1,106 @@
+"""The real service in this process, with no HTTP in between."""
+
+import asyncio
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from keepwarm.prompt import Prompt, as_tokens
+from keepwarm.runtime.request import Finished, Request, Token
+from keepwarm.runtime.service import Service
+from keepwarm.settings import CacheSettings, EngineSettings, Sampling, Settings
+from tests.support.integrity import check_integrity
+
+KINDS = ["dense", "swa", "hybrid", "recurrent"]
+ROUNDING = 0.005
+GREEDY = Sampling(temperature=0, ignore_eos=True)
+
+
+def ids(count, seed):
+    return random.Random(seed).choices(range(300, 40_000), k=count)
+
+
+def request(prompt, **options):
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt.raw(as_tokens(prompt))
+    return Request(prompt, **{"sampling": GREEDY, "max_tokens": 4, "top_logprobs": 20, **options})
+
+
+@dataclass
+class Reply:
+    tokens: list[Token]
+    finished: Finished
+
+    @property
+    def cached(self):
+        return self.finished.cache.restored
+
+    @property
+    def evaluated(self):
+        return self.finished.prompt_tokens - self.cached
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    def drift(self, cold, step=0):
+        """The largest change in a log-probability, from the first token of `cold` to this one's at `step`."""
+        ours, theirs = dict(self.tokens[step].logprobs.top), dict(cold.tokens[0].logprobs.top)
+        both = ours.keys() & theirs.keys()
+        return max(abs(ours[token] - theirs[token]) for token in both) if len(both) > 9 else 9.0
+
+
+async def collect(generation):
+    events = []
+    while not events or not isinstance(events[-1], Finished):
+        events += await generation.take()
+    return Reply([event for event in events if isinstance(event, Token)], events[-1])
+
+
+class Harness:
+    def __init__(self, service):
+        self.service = service
+
+    async def send(self, prompt, **options):
+        return await collect(self.service.submit(request(prompt, **options)))
+
+    def ask(self, prompt, **options):
+        return asyncio.run(self.send(prompt, **options))
+
+    def cold(self, prompt, **options):
+        return self.ask(prompt, reuse=False, namespace="cold", **options)
+
+    def inspect(self, task):
+        return asyncio.run(self.service.inspect(task))
+
+    def pause(self):
+        """Let all idle work finish, short of the flush to disk."""
+
+        def work(scheduler):
+            while scheduler.step() == 0:
+                pass
+
+        self.inspect(work)
+
+    def assert_at_rest(self):
+        self.pause()
+
+        def check(scheduler):
+            assert not scheduler.running and not len(scheduler.waiting)
+            assert not any(slot.busy for slot in scheduler.cache.slots)
+            check_integrity(scheduler.cache, scheduler.cache._sequences.has_checkpoints)
+
+        self.inspect(check)
+        assert not self.service._jobs
+
+
+@contextmanager
+def running(model, *, context=4096, parallel=1, ubatch=512, max_queue=256, **cache):
+    engine = EngineSettings(context=context, parallel=parallel, threads=1, ubatch=ubatch)
+    service = Service(
+        Settings(model, engine=engine, cache=CacheSettings(**{"disk": 0, **cache}), max_queue=max_queue)
+    )
+    try:
+        yield (harness := Harness(service))
+        harness.assert_at_rest()
+    finally:
+        service.close()
