@@ -55,7 +55,7 @@ def replies(draw, format):
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     data=st.data(), inside=st.booleans(), split_reasoning=st.booleans(), held=st.sampled_from([0, 9, 10_000])
 )

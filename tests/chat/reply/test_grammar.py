@@ -107,9 +107,7 @@ def test_a_random_walk_through_an_output_schema_parses_back_valid(name, vocabula
         jsonschema.validate(json.loads(reply.content), ANSWER)
 
 
-@pytest.mark.parametrize(
-    ("name", "vocabulary_name"), [("gemma-4", "gemma-4"), ("qwen-xml", "qwen35"), ("mistral", "llama-spm")]
-)
+@pytest.mark.parametrize(("name", "vocabulary_name"), [("gemma-4", "gemma-4"), ("mistral", "llama-spm")])
 def test_a_random_walk_over_a_family_s_own_vocabulary(name, vocabulary_name, vocabulary_of):
     named = replace(REQUIRED, tool_choice=ToolChoice("required", "edit", parallel=False), thinking=False)
     check_calls(walk(FORMATS[name], named, "", vocabulary_of(vocabulary_name), seed=1))

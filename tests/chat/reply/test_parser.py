@@ -149,8 +149,10 @@ def test_a_long_argument_streams_and_is_never_completed_for_the_model(name, star
 
 def test_a_short_call_cut_off_anywhere_comes_back_as_content():
     text = "Look.\n\n" + call("x")
-    for end in range(len(text)):
+    closed = text.index("\n</tool_call>")
+    for end in range(closed):
         assert parse(QWEN, TOOLED, text[:end]) == Reply("", text[:end])
+    assert parse(QWEN, TOOLED, text[:closed]) == Reply("", "Look.", [("f", '{"a": "x"}')])
 
 
 def test_what_a_long_call_had_not_sent_when_it_broke_off_is_content():

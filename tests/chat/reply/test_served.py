@@ -1,4 +1,4 @@
-"""Constraints through the real server. The model's weights are random, so only the grammar makes sense of it."""
+"""Constraints through the real server. The weights are random, so only the grammar gives a reply sense."""
 
 import json
 

@@ -19,8 +19,9 @@ class TaggedReader:
         self._unseen = properties_of(schema)
         self._properties = dict(self._unseen)
         self._opens = (syntax.open, syntax.open.replace("><", "> <"))
-        self._tail = calls.tail
-        self._closed = tuple(f"{syntax.close} {sequel}" for sequel in (*self._opens, calls.tail, "$end"))
+        # The first line of a tail closes the arguments, so the call is whole even if the reply stops there.
+        self._tails = (calls.tail, calls.tail.partition("\n")[0] + " $end")
+        self._closed = tuple(f"{syntax.close} {sequel}" for sequel in (*self._opens, *self._tails, "$end"))
         # Models sometimes leave a closing tag out.
         sequels = filter(None, ("$end", *calls.heads, *calls.closes))
         self._unclosed = (*(f"{calls.tail} {sequel.lstrip()}" for sequel in sequels), syntax.open)
@@ -40,7 +41,7 @@ class TaggedReader:
             yield from self._read(value)
             value.finish()
             comma = ", "
-        yield from self._scanner.expect(pattern(self._tail))
+        yield from self._scanner.expect(pattern(*self._tails))
         write("}")
 
     def _types(self, key: str, tag: Found) -> set[str]:
