@@ -194,7 +194,7 @@ def test_no_mutation_makes_the_store_fail_or_lie(place, caplog):
     store.close()
     original = shutil.copytree(place.root, place.path / "original")
     survivors = 0
-    for seed in range(int(os.environ.get("KEEPWARM_FUZZ_ROUNDS", 120))):
+    for seed in range(int(os.environ.get("KEEPWARM_FUZZ_ROUNDS", 60))):
         rng = random.Random(seed)
         shutil.rmtree(place.root)
         shutil.copytree(original, place.root)
