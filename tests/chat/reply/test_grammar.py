@@ -26,9 +26,17 @@ EDIT = {
         "tags": {"type": "array", "items": SHORT, "minItems": 1, "maxItems": 2},
         "tree": {"$ref": "#/$defs/node"},
         "again": {"$ref": "#/properties/line"},
+        "shared": {"allOf": [{"enum": ["a", "bb", "ccc", 1]}, {"enum": ["bb", "ccc", 2], "maxLength": 2}]},
+        "triple": {
+            "type": "array",
+            "prefixItems": [SHORT],
+            "items": {"const": 0},
+            "minItems": 3,
+            "maxItems": 3,
+        },
         "fixed": {"const": {"a": [1, "b"]}},
     },
-    "required": ["path", "line", "tree"],
+    "required": ["path", "line", "tree", "shared", "triple"],
     "additionalProperties": False,
     "$defs": {
         "node": {

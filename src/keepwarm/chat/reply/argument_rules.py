@@ -150,7 +150,11 @@ class _LiteralRules:
         if most is not None and most < least:
             raise InvalidRequest("the schema can't be enforced: minItems is over maxItems")
         if fixed is not None or item is False or most == 0:
-            body = f" {self._comma} ".join(map(self._value, (fixed or [])[:most]))
+            rules = list(map(self._value, (fixed or [])[:most]))
+            if (missing := least - len(rules)) > 0:
+                rest = self._value(True if item is fixed else item)
+                rules.append(f"{rest} ({self._comma} {rest}){{{missing - 1}}}" if missing > 1 else rest)
+            body = f" {self._comma} ".join(rules)
         else:
             rule = self._value(item)
             more = self._lark.rule(f"{self._comma} {rule}")

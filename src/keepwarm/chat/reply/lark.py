@@ -73,14 +73,13 @@ class Lark:
 
     def raw_string(self, schema: Schema, markers: Iterable[str]) -> str:
         """A string that has no escapes, and so can't hold the markers that would end it."""
-        if "enum" in schema:
-            return self.terminal(" | ".join(quote(value) or EMPTY for value in schema["enum"]))
-        bounds = {key: schema[key] for key in ("pattern", "minLength", "maxLength") if key in schema}
+        bounds = {key: schema[key] for key in ("enum", "pattern", "minLength", "maxLength") if key in schema}
         if len(bounds) > 1 and LLMatcher.validate_grammar(
             LLMatcher.grammar_from_json_schema({"type": "string", **bounds})
         ):
             raise InvalidRequest(f"the schema can't be enforced: no string fits {json.dumps(bounds)[:200]}")
-        conditions = [self.text_without(markers)]
+        choices = " | ".join(quote(value) or EMPTY for value in schema.get("enum", ()))
+        conditions = [f"({choices})" if choices else self.text_without(markers)]
         if "minLength" in schema or "maxLength" in schema:
             conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
         if pattern := schema.get("pattern"):

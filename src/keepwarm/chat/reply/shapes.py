@@ -1,12 +1,13 @@
 """Takes a tool's schema apart, for the syntaxes that llguidance's own JSON compiler can't write."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from keepwarm.chat.reply.schemas import Schema, resolve, type_name
 from keepwarm.errors import InvalidRequest
 
-MAX_STEPS = 50_000
+MAX_STEPS = 200_000
 MAX_REFERENCES = 64  # in a row, with no object or array between them
 
 SCOPE = ("$defs", "definitions", "$id", "$schema")  # keywords that belong to a whole document
@@ -67,10 +68,11 @@ class Shapes:
         parts = [[part] for part in schema.get("allOf", ())]
         parts += [schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema]
         parts += [[resolve(schema["$ref"], self._root)]] if "$ref" in schema else []
-        results = [_without(schema, "$ref", "allOf", "anyOf", "oneOf")]
+        parts += [[{"enum": [schema["const"]]}]] if "const" in schema else []
+        results = [_without(schema, "$ref", "allOf", "anyOf", "oneOf", "const")]
         for choices in parts:
             options = [option for choice in choices for option in self._flatten(choice, depth + 1)]
-            self._steps += 1 + len(results) * len(options)
+            self._steps += 1 + _weight(results) * len(options) + _weight(options) * len(results)
             if self._steps > MAX_STEPS:
                 raise InvalidRequest("the schema has too many alternatives to enforce")
             results = [_merge(result, option) for result in results for option in options]
@@ -93,6 +95,10 @@ def _check_keywords(schema: Any) -> None:
             raise InvalidRequest(f"the schema's {keyword!r} can't be {type_name(schema[keyword])}")
 
 
+def _weight(schemas: list[Schema]) -> int:
+    return sum(1 + len(schema.get("enum", ())) + len(schema.get("properties", ())) for schema in schemas)
+
+
 def _merge(first: Schema, second: Schema) -> Schema:
     merged = {**second, **first}
     for keyword in first.keys() & second.keys():
@@ -102,6 +108,9 @@ def _merge(first: Schema, second: Schema) -> Schema:
             merged[keyword] = {**one, **other, **both}
         elif keyword == "required":
             merged[keyword] = one + other
+        elif keyword == "enum":
+            shared = {json.dumps(value, sort_keys=True) for value in other}
+            merged[keyword] = [value for value in one if json.dumps(value, sort_keys=True) in shared]
         elif keyword == "type":
             merged[keyword] = [name for name in _NAMES if _has(first, name) and _has(second, name)]
         elif keyword.startswith(("min", "max")) and {type(one), type(other)} <= {int, float}:
@@ -122,12 +131,12 @@ def _by_type(schema: Schema) -> list[Schema]:
     if unknown := [name for name in _types(schema) if name not in _NAMES]:
         raise InvalidRequest(f"the schema has an unknown type {str(unknown[0])[:100]!r}")
     types = list(dict.fromkeys(_types(schema)))
-    if "const" not in schema and "enum" not in schema:
+    if "enum" not in schema:
         return [{**schema, "type": name} for name in types]
     values: dict[str, list[Any]] = {}
-    for value in [schema["const"]] if "const" in schema else schema["enum"]:
+    for value in schema["enum"]:
         values.setdefault(type_name(value), []).append(value)
-    return [{"type": name, "enum": group} for name, group in values.items() if _has(schema, name)]
+    return [{**schema, "type": name, "enum": group} for name, group in values.items() if _has(schema, name)]
 
 
 def _without(schema: Schema, *keywords: str) -> Schema:
