@@ -105,3 +105,5 @@ class Settings:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Sampling fields that flags have set
     max_tokens: int | None = None  # for requests that name none
     max_queue: int = 256
+    pins: tuple[Path, ...] = ()  # files that each hold a request to warm and pin
+    log_excerpts: bool = False  # whether the log may quote prompts

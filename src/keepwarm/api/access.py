@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keepwarm.api.failures import Failure
+from keepwarm.api.page import page
 from keepwarm.settings import HttpSettings
 
 _OPEN_PATHS = {"/health", "/v1/health"}
@@ -38,6 +39,10 @@ def owns(owner: str, name: str) -> bool:
     return name.startswith(owner) if owner else not name.startswith("key:")
 
 
+def owners(settings: HttpSettings) -> list[str]:
+    return [_owner(key.encode()) for key in settings.api_keys]
+
+
 def owner_of(request: Request) -> str:
     """The identity of the request's API key; empty if the server has no keys."""
     owner: str = request.scope["keepwarm.owner"]
@@ -54,7 +59,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
         self._app = app
-        self._owners = [_owner(key.encode()) for key in settings.api_keys]
+        self._owners = owners(settings)
         self._own_names = {settings.host.lower(), socket.gethostname().lower()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,6 +70,8 @@ class Guard:
                 failure = self._check_origin(headers) or self._check_host(scope, headers)
             else:
                 failure = None if owner else Failure(401, "Invalid API Key")
+            if failure and failure.status == 401 and _opens_page(scope, headers):
+                return await page(401)(scope, receive, send)  # a browser cannot send a key until a page does
             if failure:
                 return await failure.response(scope["path"])(scope, receive, send)
         await self._app(scope, receive, send)
@@ -100,6 +107,10 @@ class Guard:
             return False
         known = name in self._own_names or name.endswith(_PRIVATE_SUFFIXES)
         return known or "." not in name or _address(name) is not None
+
+
+def _opens_page(scope: Scope, headers: Headers) -> bool:
+    return (scope["method"], scope["path"]) == ("GET", "/") and "text/html" in headers.get("accept", "")
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -10,10 +10,13 @@ from starlette.middleware.cors import CORSMiddleware
 from keepwarm.api import body
 from keepwarm.api.access import Guard, owner_of
 from keepwarm.api.failures import Failure
+from keepwarm.api.monitoring import monitoring_routes
 from keepwarm.api.routes import ROUTES, Compute, Generate
 from keepwarm.api.status import status_routes
 from keepwarm.api.wire import Json
 from keepwarm.errors import KeepwarmError
+from keepwarm.insight.journal import Journal
+from keepwarm.runtime.pins import Pins
 from keepwarm.runtime.service import Service
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -34,9 +37,12 @@ class _App(FastAPI):
 def create_app(service: Service) -> FastAPI:
     # The interactive docs pages would load scripts from a CDN.
     app = _App(title="keepwarm", version=version("keepwarm"), docs_url=None, redoc_url=None)
+    journal = Journal(service)
+    app.state.pins = Pins(service)
     for route in ROUTES:
-        _add(app, route, service)
+        _add(app, route, service, journal)
     app.include_router(status_routes(service))
+    app.include_router(monitoring_routes(service, journal, app.state.pins))
     for kind in (KeepwarmError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, settings=service.settings.http)
@@ -45,9 +51,9 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add(app: FastAPI, route: Generate | Compute, service: Service) -> None:
+def _add(app: FastAPI, route: Generate | Compute, service: Service, journal: Journal) -> None:
     async def answer(request: Request) -> Response:
-        return await route.answer(service, await body.read(request), owner_of(request))
+        return await route.answer(service, journal, await body.read(request), owner_of(request))
 
     schema = {"$ref": _SCHEMAS.format(model=route.body.__name__)}
     streams: Json = {"text/event-stream": {}} if isinstance(route, Generate) else {}

@@ -60,7 +60,7 @@ class Delivery(Response):
         try:
             await asyncio.wait((sender, watcher), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._turn.generation.cancel()
+            self._turn.close()
             watcher.cancel()
             sender.cancel()
         if self._turn.has_sequel:

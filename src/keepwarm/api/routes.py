@@ -19,6 +19,7 @@ from keepwarm.api.protocols.responses import ResponsesBody
 from keepwarm.api.protocols.responses_writer import ResponsesWriter
 from keepwarm.api.turn import Turn
 from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.insight.journal import Journal
 from keepwarm.prompt import Prompt
 from keepwarm.runtime.service import Service
 
@@ -30,13 +31,13 @@ class Generate:
     body: type[GenerationBody]
     writer: type[Writer[Any]]
 
-    async def answer(self, service: Service, data: bytes, owner: str) -> Response:
+    async def answer(self, service: Service, journal: Journal, data: bytes, owner: str) -> Response:
         def prepare() -> tuple[GenerationBody, Prepared]:
             body = parse(self.body, data)
             return body, body.prepare(service, owner)
 
         body, prepared = await asyncio.to_thread(prepare)
-        return Delivery(self.writer(body, Turn(service, prepared)))
+        return Delivery(self.writer(body, Turn(service, prepared, journal, owner)))
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Compute:
     body: type[Model]
     function: Callable[[Any, Service], Json]
 
-    async def answer(self, service: Service, data: bytes, owner: str) -> Response:
+    async def answer(self, service: Service, journal: Journal, data: bytes, owner: str) -> Response:
         return await asyncio.to_thread(lambda: JsonResponse(self.function(parse(self.body, data), service)))
 
 

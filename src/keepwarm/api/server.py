@@ -1,5 +1,6 @@
 """Runs the server: bind, load, serve until told to stop, drain, close."""
 
+import asyncio
 import errno
 import logging
 import signal
@@ -9,6 +10,7 @@ import uvicorn
 
 from keepwarm.api.access import is_loopback
 from keepwarm.api.app import create_app
+from keepwarm.api.pins import start_pins
 from keepwarm.errors import SetupError
 from keepwarm.runtime.service import Service
 from keepwarm.settings import HttpSettings, Settings
@@ -43,8 +45,9 @@ def serve(settings: Settings) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        self._app = create_app(service)
         config = uvicorn.Config(
-            create_app(service),
+            self._app,
             log_config=None,
             log_level="error",
             access_log=False,
@@ -59,6 +62,11 @@ class _Server(uvicorn.Server):
         self._service = service
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        pinning = asyncio.create_task(start_pins(self._service, self._app.state.pins))
+        while not pinning.done() and not self.should_exit:  # a long prompt must not hold up Ctrl-C
+            await asyncio.wait([pinning], timeout=0.1)
+        if not pinning.cancel():
+            pinning.result()
         await super().startup(sockets)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from keepwarm.api.preparation import Prepared
-from keepwarm.api.wire import new_id
+from keepwarm.api.wire import Json, new_id
 from keepwarm.chat.conversation import Message, ToolCall
 from keepwarm.chat.reply.events import ArgumentsDelta, ReasoningDelta, ReplyEvent, ToolCallStart
 from keepwarm.errors import KeepwarmError
+from keepwarm.insight.journal import Journal
 from keepwarm.runtime.request import Event, Finished, Progress, Token
 from keepwarm.runtime.service import Service
 
@@ -57,13 +58,15 @@ Step = Progress | Token | Opened | Grew | Closed | Finished
 
 
 class Turn:
-    def __init__(self, service: Service, prepared: Prepared) -> None:
+    def __init__(self, service: Service, prepared: Prepared, journal: Journal, owner: str) -> None:
         """Submits the request, so a refusal is raised here, before anything has been sent."""
         self.service, self.request, self.chat = service, prepared.request, prepared.chat
         self.tokens: list[Token] = []
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
         self.finished: Finished | None = None
+        self.cache: Json | None = None  # the cache's account of it, once it has finished
+        self._journal, self._owner, self._clearings = journal, owner, journal.clearings
         self.generation = service.submit(self.request)
 
     def steps(self, events: Iterable[Event]) -> Iterator[Step]:
@@ -79,12 +82,21 @@ class Turn:
                     self.reasoning_tokens += 1
             elif isinstance(event, Finished):
                 self.finished = event
+                conversation = chat.conversation if chat else None
+                self.cache = self._journal.finished(self._owner, self.request, conversation, event)
                 if chat:
                     yield from self._grow(chat.parser.finish())
                 yield from map(Closed, self.blocks[-1:])
                 yield event
             else:
                 yield event
+
+    def close(self) -> None:
+        """Stop the work, if it still runs."""
+        self.generation.cancel()
+        if not self.finished:
+            status: Literal["cancelled", "failed"] = "failed" if self.generation.failed else "cancelled"
+            self._journal.unfinished(self._owner, self.request, status, self.generation.progress)
 
     def reply(self) -> Message:
         calls = [block for block in self.blocks if block.kind == "call"]
@@ -110,7 +122,8 @@ class Turn:
         """Queue the history as the next request will have it. It renders, so call it off the event loop."""
         assert self.chat
         try:
-            if prompt := self.service.renderer.anticipate(self.chat.conversation, self.reply()):
+            prompt = self.service.renderer.anticipate(self.chat.conversation, self.reply())
+            if prompt and self._clearings == self._journal.clearings:  # or it would bring cleared text back
                 self.service.anticipate(prompt, self.request.namespace)
         except KeepwarmError as error:
             log.debug("no idle prefill for this reply: %s", error)

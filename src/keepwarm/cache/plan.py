@@ -1,11 +1,13 @@
 """Choosing what to restore, from metadata alone."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from keepwarm.cache.node import Blob
+from keepwarm.cache.outcome import Source
 from keepwarm.cache.sequences import Sequences
 from keepwarm.cache.slot import Slot
 from keepwarm.cache.tree import Match
@@ -42,6 +44,14 @@ class Plan:
     loads: list[Load] = field(default_factory=list)  # the other rows, in order, then the checkpoint
     extends: bool = False  # the donor stands at `position`, and simply goes on
     refused: int = 0  # a position that was restorable, but under a threshold
+
+    def sources(self, has_rows: bool) -> dict[Source, int]:
+        """Where its tokens would come from. With no rows, a checkpoint stands for them all."""
+        counts = Counter[Source]()
+        counts["engine"] = self.kept if has_rows or self.extends else 0
+        for blob, start, end in self.loads:
+            counts["disk" if blob.state is None else "ram"] += end - start if has_rows else end
+        return dict(+counts)
 
 
 class Planner:

@@ -19,7 +19,7 @@ from keepwarm.cache.retention import Retention, Visit
 from keepwarm.cache.sequences import Sequences
 from keepwarm.cache.slot import Footprint, Slot, cells_used
 from keepwarm.cache.storage import Storage
-from keepwarm.cache.tree import node_at
+from keepwarm.cache.tree import Match, node_at
 from keepwarm.prompt import Tokens, common_prefix
 from keepwarm.settings import CacheSettings
 from keepwarm.store.record import Store
@@ -51,6 +51,15 @@ class PrefixCache:
     def plan(self, query: Query) -> Plan:
         """What a request would restore now. Nothing changes."""
         return self._planner.plan(query, self.storage.tree.match(query.namespace, query.prompt.tokens))
+
+    def preview(self, query: Query) -> Outcome:
+        """How a request would fare now, if every load succeeded. Nothing changes."""
+        match = self.storage.tree.match(query.namespace, query.prompt.tokens)
+        plan = self._planner.plan(query, match)
+        outcome, turns = self._recall(query, match, plan)
+        causes = self._causes(query, plan, outcome.seen, turns, damaged=0)
+        sources = plan.sources(self._sequences.has_rows)
+        return replace(outcome, restored=plan.position, sources=sources, causes=causes)
 
     def claim(self, query: Query, plan: Plan) -> list[Blob]:
         """Keep what a waiting request will restore from, until `storage.release` is given the claim."""
@@ -86,17 +95,10 @@ class PrefixCache:
         match = self.storage.tree.match(query.namespace, tokens)
         plan = self._planner.plan(query, match)
         self._planner.explain(query, match, plan)
-        recalled, turns = self.history.recall(query.namespace, tokens)
-        known = max(plan.matched, recalled.length)
-        asked = max((min(node.end, match.length) for node in match.path if node.asked_for), default=0)
-        # The history is bounded and starts empty, so the tree can know more.
-        earlier = recalled if recalled.length >= asked else match
-        outcome = Outcome(
-            plan.matched,
-            seen=known,
-            earlier=earlier.continuation() if earlier.length == known else tokens[:0],
+        outcome, turns = self._recall(query, match, plan)
+        visit = Visit(
+            query.prompt, 0 if query.speculative else query.prompt.opener, outcome.seen, bool(turns)
         )
-        visit = Visit(query.prompt, 0 if query.speculative else query.prompt.opener, known, bool(turns))
         lease = Lease(query, self._choose_slot(query, plan), plan, visit, turns, outcome)
         if match.length < len(tokens) and match.branches():
             lease.fork = match.length
@@ -174,6 +176,9 @@ class PrefixCache:
         path, length = self.storage.tree.match(namespace, tokens)
         if path and length == len(tokens):
             self.protection.pin(name, node_at(path[-1], length))
+            for slot in self.slots:
+                if slot.namespace == namespace:
+                    slot.saved = None  # what found no room before may find it now
         return name in self.protection.pins
 
     def clear(self, chosen: Callable[[str], bool]) -> None:
@@ -184,6 +189,31 @@ class PrefixCache:
         for namespace in filter(chosen, {*self.storage.tree.roots, *self.history.tree.roots}):
             self.history.clear(namespace)
             self.storage.clear(namespace)
+
+    def _recall(self, query: Query, match: Match, plan: Plan) -> tuple[Outcome, list[int]]:
+        """What is known of a prompt before its restore, and where its earlier turns ended."""
+        tokens = query.prompt.tokens
+        recalled, turns = self.history.recall(query.namespace, tokens)
+        seen = max(plan.matched, recalled.length)
+        asked = max((min(node.end, match.length) for node in match.path if node.asked_for), default=0)
+        # The history is bounded and starts empty, so the tree can know more.
+        earlier = recalled if recalled.length >= asked else match
+        continuation = earlier.continuation() if earlier.length == seen else tokens[:0]
+        return Outcome(plan.matched, seen=seen, earlier=continuation), turns
+
+    def _causes(
+        self, query: Query, plan: Plan, seen: int, turns: list[int], damaged: int
+    ) -> dict[Cause, int]:
+        length = len(query.prompt.tokens)
+        reaches: list[tuple[Cause, int]] = [
+            ("disabled", 0 if query.reuse and self._enabled else seen),
+            ("corrupt", damaged),
+            ("below_threshold", plan.refused),
+            ("evicted", max((turn for turn in turns if turn < length), default=0)),
+            ("no_checkpoint", plan.matched),
+            ("evicted", seen),
+        ]
+        return apportion(plan.position, length, reaches)
 
     def _choose_slot(self, query: Query, plan: Plan) -> Slot:
         donor = plan.donor
@@ -226,17 +256,8 @@ class PrefixCache:
         lease.restored, lease.last_checkpoint = True, plan.position
         if lease.places and lease.fork > plan.position + NEAR_TOKENS:
             lease.places.add(fork_place(tokens, lease.fork, {plan.position, *lease.places}, self._ends_line))
-        lost_turn = max((turn for turn in lease.turns if turn < len(tokens)), default=0)
-        reaches: list[tuple[Cause, int]] = [
-            ("disabled", 0 if lease.query.reuse and self._enabled else outcome.seen),
-            ("corrupt", lease.damaged),
-            ("below_threshold", plan.refused),
-            ("evicted", lost_turn),
-            ("no_checkpoint", plan.matched),
-            ("evicted", outcome.seen),
-        ]
         sources = {source: count for source, count in lease.sources.items() if count}
-        causes = apportion(plan.position, len(tokens), reaches)
+        causes = self._causes(lease.query, plan, outcome.seen, lease.turns, lease.damaged)
         lease.outcome = replace(outcome, restored=plan.position, sources=sources, causes=causes)
         self._visit(lease)
         if plan.position in lease.places:

@@ -38,7 +38,7 @@ class Storage:
         self.disk = Disk(store, clock, self._check_copies) if store else None
         self.leaving = 0  # bytes that RAM has given up, but a write still needs
         self.evicted_bytes = 0  # of state that was worth keeping, and is now nowhere
-        self._needs_checkpoints = needs_checkpoints
+        self.needs_checkpoints = needs_checkpoints
         self._leaving: set[Blob] = set()
         if self.disk:
             for tip in self.disk.load(self.tree):
@@ -114,7 +114,7 @@ class Storage:
     def trim(self, node: Node) -> None:
         """Remove rows that lead to no checkpoint."""
         while node.parent and not node.children and not node.residents and node.attached:
-            if node.checkpoint if self._needs_checkpoints else node.rows:
+            if node.checkpoint if self.needs_checkpoints else node.rows:
                 return
             self._remove(node)
             node = node.parent

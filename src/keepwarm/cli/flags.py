@@ -71,6 +71,8 @@ FLAGS = {
         Flag("--idle-prefill", "cache.idle_prefill", v.boolean,
              "evaluate the next turn's history while idle (default: on)",
              "IDLE_PREFILL", "--no-idle-prefill"),
+        Flag("--pin REQUEST.json", "pins", lambda text: (v.path(text),),
+             "warm and pin this request's prompt at start-up; may be repeated", "PIN", adds=True),
     ],
     "chat": [
         Flag("--chat-template-file FILE", "chat.template", v.text_file,
@@ -193,6 +195,8 @@ FLAGS = {
         Flag("-lv --verbosity --log-verbosity N", "log.level", v.verbosity,
              "1 errors, 2 warnings, 3 the usual, 4 as -v", "LOG_VERBOSITY"),
         Flag("--log-disable", "log.level", lambda _: logging.CRITICAL, "log nothing"),
+        Flag("--log-excerpts", "log_excerpts", v.boolean,
+             "quote a changed prompt's before and after in the log", "LOG_EXCERPTS"),
         Flag("--log-file FILE", "log.file", v.path, "also append the log to this file", "LOG_FILE"),
     ],
 }

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from keepwarm.errors import KeepwarmError
-from keepwarm.runtime.request import Event, Finished
+from keepwarm.runtime.request import Event, Finished, Progress
 
 
 class Generation:
@@ -14,12 +14,17 @@ class Generation:
 
     def __init__(self, stream: bool, wake_engine: Callable[[], None]) -> None:
         self.cancelled = False
+        self.progress: Progress | None = None  # the latest
         self._stream, self._wake_engine = stream, wake_engine
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._error: KeepwarmError | None = None
         self._ended = False
         self._ready = asyncio.Event()
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
 
     async def take(self) -> list[Event]:
         """The events since the last call. The last of all is Finished, unless the request fails."""
@@ -38,6 +43,8 @@ class Generation:
             self._wake_engine()
 
     def send(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress = event
         self._events.append(event)
         self._ended = isinstance(event, Finished)
         if self._stream or self._ended:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keepwarm.cache.lease import Lease
@@ -16,7 +17,7 @@ from keepwarm.runtime.statistics import Statistics
 
 log = logging.getLogger(__name__)
 
-BATCH_SECONDS = 0.05  # how long a request may have to wait for idle prefill
+BATCH_SECONDS = 0.1  # how long a request may have to wait for idle prefill
 FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
 _MAX_GUESSES = 16
 
@@ -52,9 +53,10 @@ class IdleWork:
             self._lease = None
             self._cache.close(lease)
 
-    def forget(self) -> None:
+    def forget(self, chosen: Callable[[str], bool] = lambda namespace: True) -> None:
         self.interrupt()
-        self._guesses.clear()
+        for guess in [guess for guess in self._guesses if chosen(guess.query.namespace)]:
+            self._guesses.remove(guess)
 
     def postpone_flush(self) -> None:
         self._flush_at = time.monotonic() + FLUSH_SECONDS

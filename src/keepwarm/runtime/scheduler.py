@@ -44,6 +44,8 @@ class Scheduler:
         self.cache.storage.poll()
         for job in [job for job in (*self.waiting, *self.running) if job.generation.cancelled]:
             self.statistics.cancelled += 1
+            if progress := job.generation.progress:
+                self.statistics.cancelled_tokens += progress.processed - progress.cached
             self._end(job)
         self._admit()
         for job, lease in self.running.items():
@@ -80,18 +82,23 @@ class Scheduler:
             if not (isinstance(error, PoolFull) and self._make_room()):
                 self._recover(batch, error)
             return
-        self.pace.observe(sum(len(chunk.tokens) for chunk in batch.values()), time.monotonic() - started)
+        tokens, seconds = sum(len(chunk.tokens) for chunk in batch.values()), time.monotonic() - started
+        self.pace.observe(tokens, seconds)
         self.statistics.batches += 1
+        self.statistics.chunks += len(batch)
         for (job, chunk), logits in zip(batch.items(), outputs, strict=True):
-            self._advance(job, chunk, logits)
+            self._advance(job, chunk, logits, seconds * len(chunk.tokens) / tokens)
 
-    def _advance(self, job: Job, chunk: Chunk, logits: Logits | None) -> None:
+    def _advance(self, job: Job, chunk: Chunk, logits: Logits | None, seconds: float) -> None:
         lease = self.running[job]
         self.cache.advance(lease, chunk.tokens)
         if chunk.position < len(job.query.prompt.tokens):
             self.statistics.prefill_tokens += len(chunk.tokens)
+            self.statistics.prefill_seconds += seconds
             self._may_admit |= self.waiting.is_awaited(lease)
             job.report(lease)
+        else:
+            self.statistics.generation_seconds += seconds
         if lease.position == len(job.tokens):
             self.statistics.generated_tokens += job.wants_logits
             try:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from keepwarm.cache.prefix_cache import PrefixCache
+from keepwarm.cache.slot import Footprint, cells_used
 from keepwarm.chat.renderer import Renderer
 from keepwarm.chat.reply.formats import choose_format
 from keepwarm.engine.context import Context
@@ -22,6 +23,7 @@ from keepwarm.runtime.job import Job
 from keepwarm.runtime.request import Finished, Request
 from keepwarm.runtime.scheduler import Scheduler
 from keepwarm.runtime.startup import default_sampling, describe_cache, without_collection
+from keepwarm.runtime.statistics import Load, Usage
 from keepwarm.runtime.worker import Worker
 from keepwarm.settings import Settings
 from keepwarm.store.disk import open_store
@@ -49,6 +51,7 @@ class Service:
             resources.callback(self.model.close)
             self.vocabulary = self.model.vocabulary
             self.sampling = default_sampling(self.model.metadata, settings.sampling)
+            self.vocabulary.check(self.sampling.logit_bias)
             self.renderer = Renderer(self.vocabulary, self.model.metadata, settings.chat)
             self.reply_format = choose_format(self.renderer.source, settings.chat.reply_format)
             if not self.reply_format.parses_tools:
@@ -111,6 +114,30 @@ class Service:
             ]
         )
 
+    def load(self) -> Load:
+        """How full the server is. It reads a few numbers, so it need not wait for the engine."""
+        cache, running = self._scheduler.cache, len(self._scheduler.running)
+        ram, disk = cache.storage.ram, cache.storage.disk
+        return Load(
+            running,
+            max(len(self._jobs) - running, 0),
+            Usage(cells_used(Footprint(slot.runs, len(slot.tokens)) for slot in cache.slots), self.context),
+            Usage(ram.used, ram.budget),
+            Usage(disk.tier.used, disk.tier.budget) if disk else Usage(0, 0),
+            cache.storage.evicted_bytes,
+        )
+
+    async def clear(self, chosen: Callable[[str], bool]) -> None:
+        """Forget the chosen namespaces, and wait until the disk has too."""
+
+        def forget(scheduler: Scheduler) -> None:
+            scheduler.idle.forget(chosen)
+            scheduler.cache.clear(chosen)
+
+        await self.inspect(forget)
+        if self.store:
+            await asyncio.to_thread(self.store.flush)
+
     def drain(self, seconds: float) -> None:
         """Take no more requests, and fail those that still run after `seconds`."""
         self._draining = True
@@ -130,9 +157,3 @@ class Service:
 
     def _ended(self, job: Job, finished: Finished | None) -> None:
         self._jobs.discard(job)
-        if finished:
-            log.info(
-                "prompt of %d tokens: %d cached, first token in %.2f s, %d generated",
-                *(finished.prompt_tokens, finished.cache.restored),
-                *(finished.first_token_seconds, finished.generated_tokens),
-            )

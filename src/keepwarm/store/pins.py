@@ -14,6 +14,12 @@ class Pin(NamedTuple):
     namespace: str
     tokens: bytes  # little-endian int32 ids
     label: str
+    heads: tuple[int, ...] = ()  # earlier positions that are kept restorable too
+
+    @property
+    def length(self) -> int:
+        """How many tokens are pinned: all but the last, which a request would evaluate."""
+        return len(self.tokens) // 4 - 1
 
 
 def pin_paths(session: Session, weights: bytes = b"") -> list[Path]:
@@ -29,11 +35,12 @@ def pin_path(session: Session, weights: bytes, pin_id: str) -> Path:
 def read_pin(path: Path) -> Pin:
     """Raises Damaged."""
     head, _, tokens = bytes(read_sealed(path, _key(path))).partition(b"\n")
-    return Pin(**json.loads(head), tokens=tokens)
+    fields = json.loads(head)
+    return Pin(**fields | {"heads": tuple(fields.get("heads", ()))}, tokens=tokens)
 
 
 def write_pin(session: Session, weights: bytes, pin: Pin, cap: int) -> bool:
-    head = json.dumps({"id": pin.id, "namespace": pin.namespace, "label": pin.label})
+    head = json.dumps({"id": pin.id, "namespace": pin.namespace, "label": pin.label, "heads": pin.heads})
     content = head.encode() + b"\n" + pin.tokens
     if not session.make_room(space_for(len(content)), cap):
         return False

@@ -1,0 +1,132 @@
+"""Routes that show and steer the cache. A key reaches only its own namespaces."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict
+from starlette.exceptions import HTTPException
+
+from keepwarm.api import access, body
+from keepwarm.api.body import Model, Name
+from keepwarm.api.page import page
+from keepwarm.api.pins import read_request
+from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.cache.plan import Query
+from keepwarm.insight import metrics, tree_view
+from keepwarm.insight.journal import Journal
+from keepwarm.insight.report import explain
+from keepwarm.runtime.pins import Pinned, Pins, make_pin
+from keepwarm.runtime.service import Service
+from keepwarm.runtime.statistics import Usage
+
+_PRIVATE = {"Cache-Control": "no-store"}
+
+
+class PinBody(Model):
+    label: Name = ""
+
+
+class UnpinBody(Model):
+    id: Name
+
+
+class ClearBody(Model):
+    model_config = ConfigDict(extra="forbid")  # a misspelt field must not clear everything
+
+    cache_salt: Name | None = None
+
+
+def monitoring_routes(service: Service, journal: Journal, pins: Pins) -> APIRouter:
+    router = APIRouter()
+
+    def post(path: str, schema: Json) -> Callable[[Callable[..., object]], object]:
+        content = {"content": {"application/json": {"schema": schema}}}
+        refusal: dict[int | str, Json] = {"4XX": {"description": "An `error` object says why"}}
+        return router.post(path, responses=refusal, openapi_extra={"requestBody": content})
+
+    any_request = {"$ref": "#/components/schemas/ChatBody"}
+
+    @router.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return page()
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def scrape() -> Response:
+        return Response(journal.metrics.render(), media_type=metrics.CONTENT_TYPE)
+
+    @router.get("/cache")
+    async def cache(request: Request) -> JsonResponse:
+        owner, own = access.owner_of(request), _own(request)
+        tree = await service.inspect(lambda scheduler: tree_view.outline(scheduler.cache.storage, own))
+        load = service.load()
+        state = {
+            "model": service.name,
+            "time": round(time.time(), 3),
+            "running": load.running,
+            "waiting": load.waiting,
+            "idle_prefill_tokens": service.statistics.idle_prefill_tokens,
+            "tiers": {"engine": _usage(load.pool), "ram": _usage(load.ram), "disk": _usage(load.disk)},
+            "totals": journal.totals(owner),
+            "requests": journal.recent(owner),
+            "pins": [_describe(pinned) for pinned in pins.of(own)],
+            "tree": await asyncio.to_thread(tree_view.spelled, tree, service.vocabulary),
+        }
+        return JsonResponse(state, headers=_PRIVATE)
+
+    @post("/cache/lookup", any_request)
+    async def lookup(request: Request) -> JsonResponse:
+        """What a request of any generating route would restore now. Nothing changes."""
+        data, owner = await body.read(request), access.owner_of(request)
+        asked, conversation = await asyncio.to_thread(read_request, service, data, owner)
+        query = Query(asked.prompt, asked.namespace, asked.reuse)
+        outcome = await service.inspect(lambda scheduler: scheduler.cache.preview(query))
+        return JsonResponse({"cache": explain(service, asked, conversation, outcome)})
+
+    @post("/cache/pin", any_request)
+    async def pin(request: Request) -> JsonResponse:
+        """Warm the prompt of a request of any generating route, and keep it before all else."""
+        data, owner = await body.read(request), access.owner_of(request)
+        label = (await asyncio.to_thread(body.parse, PinBody, data)).label
+        asked, _ = await asyncio.to_thread(read_request, service, data, owner)
+        new = make_pin(asked.prompt, asked.namespace, label)
+        stored = await pins.add(new)
+        return JsonResponse(_describe(Pinned(new, "warm")) | {"stored": stored})
+
+    @post("/cache/unpin", UnpinBody.model_json_schema())
+    async def unpin(request: Request) -> JsonResponse:
+        name = (await asyncio.to_thread(body.parse, UnpinBody, await body.read(request))).id
+        for pinned in pins.of(_own(request)):
+            if pinned.pin.id == name:
+                await pins.remove(pinned.pin)
+                return JsonResponse({"unpinned": name})
+        raise HTTPException(404, "there is no pin with this id: GET /cache lists them")
+
+    @post("/cache/clear", ClearBody.model_json_schema())
+    async def clear(request: Request) -> JsonResponse:
+        """Forget the caller's prompts, or those of one salt: their state, pins and recent requests."""
+        salt = (await asyncio.to_thread(body.parse, ClearBody, await body.read(request) or b"{}")).cache_salt
+        only = access.namespace(access.owner_of(request), salt or "")
+        chosen = _own(request) if salt is None else lambda namespace: namespace == only
+        journal.clear(chosen)
+        await asyncio.gather(*(pins.remove(pinned.pin) for pinned in pins.of(chosen)))
+        await service.clear(chosen)
+        return JsonResponse({"cleared": True})
+
+    return router
+
+
+def _own(request: Request) -> Callable[[str], bool]:
+    return partial(access.owns, access.owner_of(request))
+
+
+def _usage(usage: Usage) -> Json:
+    return {"used": usage.used, "budget": None if usage.budget == math.inf else int(usage.budget)}
+
+
+def _describe(pinned: Pinned) -> Json:
+    pin = pinned.pin
+    return {"id": pin.id, "label": pin.label, "tokens": pin.length, "state": pinned.state}

@@ -1,0 +1,1 @@
+"""What the cache did and why: diagnosis, the journal of requests, metrics and the view of the tree."""

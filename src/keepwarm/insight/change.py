@@ -1,0 +1,151 @@
+"""Telling a prompt that changed from one that is new.
+
+Both leave a known path. A changed one goes on with text that was evaluated before, or rewrites the past of
+a conversation. Where the evidence is thin the answer is "new", since a false alarm sends someone hunting.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Literal
+
+from keepwarm.cache.outcome import Outcome
+from keepwarm.chat.conversation import Conversation
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.insight.excerpt import Excerpt
+from keepwarm.insight.overlap import WINDOW, count, overlap
+from keepwarm.insight.tools import ToolChange, compare_tools
+from keepwarm.prompt import Prompt, Section
+
+Kind = Literal[
+    "clock",
+    "template_date",
+    "tools_reordered",
+    "tool_added",
+    "tool_removed",
+    "tool_edited",
+    "reasoning_dropped",
+    "trimmed",
+    "edited",
+]
+
+_MOST, _NEARLY_ALL = 0.5, 0.85
+_SUBSTANTIAL = 4 * WINDOW  # tokens; a template's own text is shorter
+_TOOL_TOKENS = 32768  # the most that is read of a list of tools
+_LEAD_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    position: int  # where the prompts part
+    reach: int  # where what was evaluated again ends, and what is new begins
+    section: Section | None  # None: a raw prompt
+    tool: str | None
+    excerpt: Excerpt
+
+
+def find_change(
+    prompt: Prompt, conversation: Conversation | None, outcome: Outcome, vocabulary: Vocabulary
+) -> Change | None:
+    if not outcome.earlier or outcome.seen >= prompt.opener:
+        return None
+    fork = _Fork(prompt, outcome, vocabulary)
+    if not conversation or not fork.section:
+        return fork.in_raw_prompt()
+    spoken = any(section.role not in ("system", "tools") for section in fork.passed)
+    if fork.section.role == "tools" or not spoken:
+        return fork.in_head(conversation)
+    return fork.in_history()
+
+
+class _Fork:
+    def __init__(self, prompt: Prompt, outcome: Outcome, vocabulary: Vocabulary) -> None:
+        self.prompt, self.vocabulary = prompt, vocabulary
+        self.position, self.earlier = outcome.seen, outcome.earlier
+        self.later = prompt.tokens[self.position :]
+        self.overlap = overlap(self.earlier, self.later)
+        self.excerpt = Excerpt.at(self.position, prompt.tokens, self.earlier, vocabulary)
+        index = bisect_right(prompt.sections, self.position, key=lambda section: section.start)
+        self.passed, self.coming = prompt.sections[:index], prompt.sections[index:]
+        self.section = self.passed[-1] if self.passed else None
+        self.section_end = self.coming[0].start if self.coming else prompt.opener
+        self.turn_marker = prompt.tokens[prompt.opener]  # templates write it once or twice a turn
+
+    def in_raw_prompt(self) -> Change | None:
+        clock = self.excerpt.clock()
+        if self.overlap.share < _MOST or (len(self.earlier) < _SUBSTANTIAL and not clock):
+            return None
+        return self._change("clock" if clock else "edited")
+
+    def in_head(self, conversation: Conversation) -> Change | None:
+        """Many conversations share a head, so the earlier prompt may be another's: the head alone decides."""
+        end = next(section.start for section in self.coming if section.role not in ("system", "tools"))
+        rest = end - self.position
+        tools = self._tools(conversation)
+        clock = self.excerpt.clock()
+        same_head = rest >= _SUBSTANTIAL and overlap(self.earlier[:rest], self.later).share >= _MOST
+        # Two sets of tools, or two short prompts, have little in common but the template's own text.
+        same_sequel = self.overlap.share >= _MOST and self.overlap.ending > min(
+            WINDOW, len(self.earlier) // 2
+        )
+        same_sequel &= self.position + self.overlap.reach > end
+        if not (clock or same_sequel or (tools.familiar if tools else same_head)):
+            return None
+        replies = [section.start for section in self.coming if section.role == "assistant"]
+        reach = max([end, *replies[-1:]])
+        if clock:
+            texts = [message.content for message in conversation.messages if message.role == "system"]
+            texts += [f"{tool.description} {tool.parameters}" for tool in conversation.tools]
+            if not any(clock in text for text in texts):
+                return self._change("template_date", reach)
+            return self._change("clock", reach, tools and tools.tool)
+        return self._change(tools.kind, reach, tools.tool) if tools else self._change("edited", reach)
+
+    def in_history(self) -> Change | None:
+        assert self.section
+        role, (share, reach, ending) = self.section.role, self.overlap
+        answered = any(section.role == "assistant" for section in self.passed)
+        if not answered and not any(section.role == "assistant" for section in self.coming):
+            return self._in_first_message()
+        if role == "assistant" and self.excerpt.drops_reasoning():
+            return self._change("reasoning_dropped")
+        turns = count(self.turn_marker, self.earlier)
+        if ending >= _SUBSTANTIAL or ending >= reach >= WINDOW:
+            shortened = role == "tool" and len(self.earlier) - reach >= _SUBSTANTIAL
+            if shortened or turns > count(self.turn_marker, self.later[:reach]):
+                return self._change("trimmed")
+        elif not (share >= _MOST or (answered and self._rewrites(turns))):
+            return None
+        return self._change("clock" if self.excerpt.clock() else "edited")
+
+    def _in_first_message(self) -> Change | None:
+        """A new chat, unless it is all but the same text again."""
+        if self.excerpt.clock() and self.overlap.share >= _MOST:
+            return self._change("clock")
+        same = self.overlap.share >= _NEARLY_ALL and len(self.earlier) >= _SUBSTANTIAL
+        return self._change("edited") if same else None
+
+    def _rewrites(self, turns: int) -> bool:
+        """Whether it takes back turns, or keeps most of a last message. Otherwise it is another branch."""
+        assert self.section
+        kept = self.position - self.section.start
+        return turns > (self.section.role == "assistant") or kept >= max(WINDOW, len(self.earlier))
+
+    def _tools(self, conversation: Conversation) -> ToolChange | None:
+        if not self.section or self.section.role != "tools":
+            return None
+        start = max(self.section.start - _LEAD_TOKENS, 0)
+        if self.section_end - start > _TOOL_TOKENS:
+            return None
+        earlier = self.earlier[:_TOOL_TOKENS]
+        earlier = earlier[: earlier.index(self.turn_marker)] if self.turn_marker in earlier else earlier
+        shared, decode = (
+            self.vocabulary.decode(self.prompt.tokens[start : self.position]),
+            self.vocabulary.decode,
+        )
+        now = shared + decode(self.prompt.tokens[self.position : self.section_end])
+        return compare_tools(shared + decode(earlier), now, [tool.name for tool in conversation.tools])
+
+    def _change(self, kind: Kind, least: int = 0, tool: str | None = None) -> Change:
+        reach = max(least, self.position + self.overlap.reach, self.section_end if self.section else 0)
+        return Change(kind, self.position, reach, self.section, tool, self.excerpt)

@@ -1,0 +1,120 @@
+"""The `cache` object of a reply: what was reused, why the rest was not, and what to do about it."""
+
+from typing import Any, TypeAlias
+
+from keepwarm.cache.outcome import Cause, Outcome
+from keepwarm.cache.placement import NEAR_TOKENS
+from keepwarm.chat.conversation import Conversation
+from keepwarm.insight.change import Change, Kind, find_change
+from keepwarm.runtime.request import Request
+from keepwarm.runtime.service import Service
+
+Json: TypeAlias = dict[str, Any]
+
+_STEADY_TOOLS = "Send the same tools with every request."
+_CHANGES: dict[Kind, tuple[str, str | None]] = {
+    "clock": (
+        "A date or time changed in {place}.",
+        "Move it to the newest message, or leave it as it was for the whole conversation.",
+    ),
+    "template_date": ("The date that the chat template prints has changed.", "Fix it with --template-date."),
+    "tools_reordered": (
+        "The tools, or their schemas' keys, came in another order, from {place} on.",
+        "Start the server with --sort-tools.",
+    ),
+    "tool_added": ("The list of tools gained {place}.", _STEADY_TOOLS),
+    "tool_removed": ("The list of tools lost {place}.", _STEADY_TOOLS),
+    "tool_edited": ("The description or schema of {place} changed.", _STEADY_TOOLS),
+    "reasoning_dropped": (
+        "The reasoning in {place} was dropped, by the template or the client.",
+        "Send reasoning back, and try --reasoning-preserve if the template has that switch.",
+    ),
+    "trimmed": (
+        "The history was trimmed at {place}.",
+        "Trim seldom and by a lot: each trim costs everything after it.",
+    ),
+    "edited": ("The text of {place} changed.", "Put what changes after what stays the same."),
+}
+_CAUSES: dict[Cause, tuple[str, str | None]] = {
+    "evicted": (
+        "This prefix had been evaluated before, and was evicted.",
+        "Raise --cache-ram or --cache-disk.",
+    ),
+    "no_checkpoint": (
+        "The tokens matched, but this model can only resume from a checkpoint, and the nearest was earlier.",
+        "A cache_control mark asks for a checkpoint in advance.",
+    ),
+    "below_threshold": (
+        "A stored prefix matched, but was under the threshold for reuse.",
+        "Lower --cache-ram-reuse-n-min or --cache-ram-similarity.",
+    ),
+    "corrupt": (
+        "Stored state was damaged, so it was thrown away.",
+        "If this recurs, run `keepwarm cache verify` and check the disk.",
+    ),
+    "disabled": ("The cache is off.", "Give --cache-ram a budget."),
+}
+_DECLINED = ("The request asked for no reuse.", "Leave out `cache_prompt: false`.")
+
+
+def explain(service: Service, request: Request, conversation: Conversation | None, outcome: Outcome) -> Json:
+    length, causes = len(request.prompt.tokens), dict(outcome.causes)
+    change = find_change(request.prompt, conversation, outcome, service.vocabulary)
+    new = causes.pop("new", 0)
+    changed = min(change.reach - (length - new), new) if change else 0
+    if changed > 0:
+        causes["changed"], new = changed, new - changed
+    else:
+        change = None
+    pace = service.statistics.seconds_per_token
+    return {
+        "prompt": length,
+        "matched": outcome.matched,
+        "restored": outcome.restored,
+        "evaluated": length - outcome.restored,
+        "sources": dict(outcome.sources),
+        "causes": {**causes, "new": new} if new else causes,
+        "saved_seconds": None if pace is None else round(outcome.restored * pace, 3),
+        "miss": _miss(causes, change, request.reuse),
+        "change": change and _describe(change),
+    }
+
+
+def _miss(causes: dict[Cause, int], change: Change | None, reuse: bool) -> Json | None:
+    """The costliest cause, in words."""
+    costs = dict(causes)
+    if change:
+        costs["changed"] += costs.pop("no_checkpoint", 0)  # the change is what made it rewind
+    elif costs.get("no_checkpoint", 0) <= NEAR_TOKENS:
+        costs.pop("no_checkpoint", None)  # every turn evaluates its opener, or its last token, again
+    if not costs:
+        return None
+    cause = max(costs, key=costs.__getitem__)
+    if change and cause == "changed":
+        summary, remedy = _CHANGES[change.kind]
+        summary = summary.format(place=_place(change))
+    else:
+        summary, remedy = _DECLINED if cause == "disabled" and not reuse else _CAUSES[cause]
+    return {"cause": cause, "summary": summary, "remedy": remedy}
+
+
+def _describe(change: Change) -> Json:
+    section = change.section
+    return {
+        "kind": change.kind,
+        "position": change.position,
+        "role": section and section.role,
+        "message": section and section.index,
+        "tool": change.tool,
+        **change.excerpt._asdict(),
+    }
+
+
+def _place(change: Change) -> str:
+    if change.tool:
+        return f"the tool {change.tool}"
+    if not change.section:
+        return f"the prompt at token {change.position}"
+    if change.section.index is None:
+        return "the tools"
+    return f"message {change.section.index} ({change.section.role})"

@@ -1,0 +1,76 @@
+"""The most recently used part of the prefix tree, at a cost that does not grow with the tree."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from itertools import count, islice
+
+from keepwarm.cache.node import Blob, Node
+from keepwarm.cache.storage import Storage
+from keepwarm.engine.vocabulary import Vocabulary
+from keepwarm.insight.report import Json
+
+MAX_BRANCHES = 48
+MAX_SPANS = 800
+_MAX_NODES = 3000
+_SIBLINGS = 512  # of a node's children, the newest this many are looked at
+_TEXT_TOKENS = 32
+
+
+def outline(storage: Storage, chosen: Callable[[str], bool]) -> Json:
+    """For the engine's thread. A span is a run of nodes that look alike; parents come first."""
+    roots = [root for namespace, root in storage.tree.roots.items() if chosen(namespace)]
+    spans: list[Json] = []
+    waiting: list[tuple[float, int, Node, Json | None]] = []
+    order = count()
+
+    def offer(nodes: Iterable[Node], parent: Json | None) -> None:
+        for node in heapq.nlargest(MAX_BRANCHES, islice(nodes, _SIBLINGS), key=lambda node: node.used):
+            heapq.heappush(waiting, (-node.used, -next(order), node, parent))
+
+    offer((node for root in reversed(roots) for node in reversed(root.children.values())), None)
+    branches, budget = 0, _MAX_NODES
+    while waiting and branches < MAX_BRANCHES and len(spans) < MAX_SPANS and budget > 0:
+        _, _, first, parent = heapq.heappop(waiting)
+        last, look = first, _look(first, storage)
+        while len(last.children) == 1 and not last.checkpoint and budget > 0:
+            if _look(child := next(iter(last.children.values())), storage) != look:
+                break
+            last, budget = child, budget - 1
+        spans.append(span := _span(len(spans), parent, first, last, storage) | look)
+        if parent:
+            parent["hidden"] -= 1
+        offer(reversed(last.children.values()), span)
+        branches += not last.children
+        budget -= 1 + min(len(last.children), _SIBLINGS) // 8
+    hidden = sum(len(root.children) for root in roots) - sum(span["parent"] is None for span in spans)
+    return {"spans": spans, "hidden": hidden}
+
+
+def spelled(tree: Json, vocabulary: Vocabulary) -> Json:
+    """Turn an outline's tokens into text, which the engine's thread need not do."""
+    return tree | {"spans": [span | {"text": vocabulary.decode(span["text"])} for span in tree["spans"]]}
+
+
+def _span(index: int, parent: Json | None, first: Node, last: Node, storage: Storage) -> Json:
+    return {
+        "id": index,
+        "parent": parent and parent["id"],
+        "start": first.start,
+        "end": last.end,
+        "checkpoint": _tiers(last.checkpoint, storage),
+        "used": round(first.used, 3),
+        "hidden": len(last.children),
+        "text": first.tokens[:_TEXT_TOKENS],
+    }
+
+
+def _look(node: Node, storage: Storage) -> Json:
+    return {
+        "tiers": ["engine"] * bool(node.residents) + _tiers(node.rows, storage),
+        "pinned": bool(node.pins),
+        "speculative": not node.asked_for,
+    }
+
+
+def _tiers(blob: Blob | None, storage: Storage) -> list[str]:
+    return ["ram"] * (blob in storage.ram) + ["disk"] * bool(blob.key) if blob else []

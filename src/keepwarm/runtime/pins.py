@@ -1,0 +1,174 @@
+"""Prompts that are kept warm before all else. For the event loop."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from keepwarm.cache import pinning
+from keepwarm.errors import InvalidRequest, KeepwarmError
+from keepwarm.prompt import Prompt, Tokens, as_tokens
+from keepwarm.runtime.request import Finished, Request
+from keepwarm.runtime.service import Service
+from keepwarm.settings import MIB
+from keepwarm.store.pins import Pin
+
+log = logging.getLogger(__name__)
+
+MAX_PINS = 256
+_CHECK_SECONDS = 3.0
+
+State = Literal["warm", "rebuilding", "failed"]
+
+
+class Pinned(NamedTuple):
+    pin: Pin
+    state: State
+
+
+def make_pin(prompt: Prompt, namespace: str, label: str) -> Pin:
+    """A pin keeps all before the opener. It holds one token more, since a request needs one to evaluate."""
+    if not prompt.opener:
+        raise InvalidRequest("the prompt is too short to pin")
+    tokens = prompt.tokens[: prompt.opener + 1].tobytes()
+    name = hashlib.blake2b(namespace.encode() + b"\0" + tokens, digest_size=8).hexdigest()
+    return Pin(name, namespace, tokens, label, prompt.heads)
+
+
+class Pins:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._pins: dict[str, Pinned] = {}
+        self._building = asyncio.Lock()
+        self._keeper: asyncio.Task[None] | None = None
+
+    def of(self, chosen: Callable[[str], bool]) -> list[Pinned]:
+        return [pinned for pinned in self._pins.values() if chosen(pinned.pin.namespace)]
+
+    async def resume(self, chosen: Callable[[str], bool]) -> None:
+        """Take up the stored pins of the chosen namespaces. Those that lack state are rebuilt meanwhile."""
+        store = self._service.store
+        for pin in await asyncio.to_thread(store.pins) if store else ():
+            if chosen(pin.namespace):
+                await self._attach(pin)
+                self._pins[pin.id] = Pinned(pin, "rebuilding" if await self._gaps(pin) else "warm")
+        self._keep()
+
+    async def add(self, pin: Pin) -> bool:
+        """Warm and pin a prompt. Returns whether the pin was stored, to outlive a restart."""
+        async with self._building:
+            if pin.id not in self._pins and len(self._pins) >= MAX_PINS:
+                raise InvalidRequest(f"there are {MAX_PINS} pins already: unpin one first")
+            await self._build(pin)
+            self._pins[pin.id] = Pinned(pin, "warm")
+        self._keep()
+        store = self._service.store
+        return bool(store and await asyncio.wrap_future(store.save_pin(pin)))
+
+    async def remove(self, pin: Pin) -> None:
+        """Its state stays, as any other prompt's does."""
+        self._pins.pop(pin.id, None)
+        if store := self._service.store:
+            store.delete_pin(pin.id)
+        await self._detach(pin)
+
+    def _keep(self) -> None:
+        if self._pins and (not self._keeper or self._keeper.done()):
+            self._keeper = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        """State can be lost at any time: to damage, or to a `cache` command."""
+        while self._pins:
+            for name in list(self._pins):
+                async with self._building:
+                    pinned = self._pins.get(name)
+                    if pinned and pinned.state != "failed":
+                        await self._mend(pinned.pin)
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _mend(self, pin: Pin) -> None:
+        state: State = "warm"
+        if await self._gaps(pin) and pin.id in self._pins:
+            log.info("rebuilding pin %s from its tokens", pin.id)
+            self._pins[pin.id] = Pinned(pin, "rebuilding")
+            try:
+                await self._build(pin)
+            except InvalidRequest as error:
+                log.warning("pin %s cannot be rebuilt: %s", pin.id, error)
+                state = "failed"
+            except KeepwarmError:
+                state = "rebuilding"  # a full queue, for one, will pass
+        if pin.id in self._pins:
+            self._pins[pin.id] = Pinned(pin, state)
+        else:
+            await self._detach(pin)
+
+    async def _build(self, pin: Pin) -> None:
+        if self._service.settings.cache.ram == 0:
+            raise InvalidRequest("nothing can be pinned with --cache-ram 0")
+        try:
+            await self._warm(pin, _stops(pin)[-1])
+            await self._save()
+            await self._check_room(pin)
+            await self._attach(pin)
+            await self._save()
+            # It went in as ordinary traffic, which may not have found room for every checkpoint.
+            for stop in await self._gaps(pin):
+                await self._warm(pin, stop)
+                await self._attach(pin)
+                await self._save()
+            if await self._gaps(pin):
+                raise InvalidRequest("the pin does not fit the cache: raise --cache-ram, or unpin another")
+        except (KeepwarmError, asyncio.CancelledError):
+            await self._detach(pin)
+            raise
+
+    async def _check_room(self, pin: Pin) -> None:
+        """Once it is pinned, a prompt that is too large would push out everything else."""
+        needed, room = await self._service.inspect(
+            lambda scheduler: pinning.room(scheduler.cache, pin.namespace, _tokens(pin), _stops(pin))
+        )
+        if needed > room:
+            raise InvalidRequest(
+                f"the pin does not fit the cache: it needs {needed / MIB:.1f} MiB, and pins can have "
+                f"{max(room, 0) / MIB:.1f} MiB more. Raise --cache-ram or --cache-disk, or unpin another"
+            )
+
+    async def _warm(self, pin: Pin, stop: int) -> None:
+        prompt = Prompt(_tokens(pin)[: stop + 1], stop, tuple(head for head in pin.heads if head <= stop))
+        generation = self._service.submit(
+            Request(prompt, max_tokens=0, namespace=pin.namespace, stream=False)
+        )
+        try:
+            while not isinstance((await generation.take())[-1], Finished):
+                pass
+        finally:
+            generation.cancel()
+
+    async def _save(self) -> None:
+        while await self._service.inspect(lambda scheduler: scheduler.cache.save_some()):
+            pass
+
+    async def _attach(self, pin: Pin) -> None:
+        tokens = _tokens(pin)[:-1]
+        await self._service.inspect(lambda scheduler: scheduler.cache.pin(pin.id, pin.namespace, tokens))
+
+    async def _detach(self, pin: Pin) -> None:
+        await self._service.inspect(lambda scheduler: scheduler.cache.protection.unpin(pin.id))
+
+    async def _gaps(self, pin: Pin) -> list[int]:
+        return await self._service.inspect(
+            lambda scheduler: pinning.gaps(scheduler.cache, pin.id, _stops(pin))
+        )
+
+
+def _tokens(pin: Pin) -> Tokens:
+    tokens = as_tokens()
+    tokens.frombytes(pin.tokens)
+    return tokens
+
+
+def _stops(pin: Pin) -> list[int]:
+    """The positions that a pin keeps restorable."""
+    return sorted({*pin.heads, pin.length})
