@@ -10,6 +10,8 @@ from keepwarm.cache.tree import Tree, node_at
 from keepwarm.prompt import as_tokens
 from keepwarm.store.record import Record, Store, record_key
 
+FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
+
 # A record's traits are its node's standing, and these bits.
 _STANDING, _SUPERSEDED, _SPARE = 7, 8, 16
 

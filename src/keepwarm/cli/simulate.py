@@ -1,0 +1,88 @@
+"""`keepwarm simulate`: how much RAM and disk a workload needs."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from keepwarm.cli import values as v
+from keepwarm.cli.flags import ROW_TYPES
+from keepwarm.settings import MIB
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([KMGT])(?:iB)?|(B))?", re.IGNORECASE)
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "simulate",
+        help="replay a trace, to see how much RAM and disk it needs",
+        description="Replay a trace through the server's own cache, with no model loaded. "
+        "A size may end in K, M, G or T (powers of 1024).",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "traces",
+        nargs="+",
+        type=Path,
+        metavar="TRACE",
+        help="a recording from `serve --record`, or a Mooncake or kv-cache-tester trace; gzip too",
+    )
+
+    def add(spelling: str, read: Callable[[str], Any] | None, summary: str) -> None:
+        *names, last = spelling.split()
+        if read:
+            group.add_argument(*names, metavar=last, type=_checked(read), help=summary)
+        else:
+            group.add_argument(*names, last, action="store_true", default=None, help=summary)
+
+    group = parser.add_argument_group("budgets, in MiB unless they say; every pair is replayed")
+    add("-cram --cache-ram SIZE,...", _budgets, "0 off, -1 no limit (default: a ladder of sizes)")
+    add("--cache-disk SIZE,...", _budgets, "0 off, -1 no limit (default: off, or as recorded)")
+    group = parser.add_argument_group("the model's state (default: as recorded)")
+    add("-m --model FILE", v.path, "take the sizes from this GGUF file's metadata")
+    add("-ctk --cache-type-k TYPE", v.choice(*ROW_TYPES), "with -m, the type of keys (default: f16)")
+    add("-ctv --cache-type-v TYPE", v.choice(*ROW_TYPES), "with -m, the type of values (default: f16)")
+    add("--token-size SIZE", _bytes, "bytes of rows for each token; 0 for a recurrent model")
+    add("--checkpoint-size SIZE", _bytes, "bytes in a checkpoint; 0 for a dense model")
+    add("-np --parallel N", v.integer(1, 255), "sequences that stay in the engine (default: 1)")
+    group = parser.add_argument_group("workload, for published traces")
+    add("--lanes N", v.integer(1, 2**16), "conversations under way at once (default: 4)")
+    add("--max-gap SECONDS", v.number(0), "shorten longer pauses to this")
+    add("--max-input N", v.integer(1), "leave out conversations (Mooncake: requests) with a longer prompt")
+    add("--skip N", v.integer(0), "then leave out the first N conversations")
+    add("--conversations N", v.integer(1), "then take only the first N")
+    add("--inputs-only", None, "generate no replies")
+    add("--block-size N", v.integer(1, 2**16), "tokens in a Mooncake trace's blocks (default: 512)")
+    group = parser.add_argument_group("output")
+    add("--json", None, "print JSON in place of the table")
+    add("--plot FILE", v.path, "also draw hit rate against budget: .png, .svg or .pdf")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from keepwarm.cli import simulation
+
+    simulation.run(arguments)
+
+
+def _checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _bytes(text: str, bare_unit: int = 1) -> int:
+    if not (found := _SIZE.fullmatch(text.strip())):
+        raise ValueError(f"expected a size like 512M or 16GiB, not {text!r}")
+    number, prefix, plain = found.groups()
+    unit = 1024 ** " KMGT".index(prefix.upper()) if prefix else 1 if plain else bare_unit
+    return int(float(number) * unit)
+
+
+def _budgets(text: str) -> list[int | None]:
+    sizes = (None if part.strip() == "-1" else _bytes(part, MIB) for part in text.split(","))
+    return list(dict.fromkeys(sizes))

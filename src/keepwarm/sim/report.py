@@ -1,0 +1,65 @@
+"""Replaying a trace under several budgets, and what came of it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from keepwarm.settings import CacheSettings
+from keepwarm.sim.recording import Recording
+from keepwarm.sim.server import SimulatedServer
+from keepwarm.sim.sized import Engine, Sizes
+from keepwarm.sim.trace import Trace
+
+
+@dataclass(frozen=True)
+class Result:
+    ram: int | None  # bytes; None: no limit
+    disk: int
+    hit_rate: float
+    evaluated: int
+    over_floor: float
+    from_engine: int
+    from_ram: int
+    from_disk: int
+    idle_prefill: int
+    disk_written: int  # bytes
+
+
+@dataclass(frozen=True)
+class Report:
+    requests: int
+    prompt_tokens: int
+    floor: int
+    best_hit_rate: float  # of a cache that evaluates only the floor
+    live_evaluated: int | None  # by the server that made a recording
+    sizes: Sizes
+    results: list[Result]
+
+
+def simulate(
+    trace: Trace, engine: Engine, budgets: Iterable[CacheSettings], step: Callable[[], None] = lambda: None
+) -> Report:
+    """`budgets` must not be empty. `step` is called after each request of each replay."""
+    floor, results = trace.floor(), []
+    for settings in budgets:
+        server = SimulatedServer(engine, settings)
+        for arrival in trace:
+            server.serve(arrival)
+            step()
+        tally = server.tally
+        results.append(
+            Result(
+                settings.ram,
+                settings.disk or 0,
+                tally.hit_rate,
+                tally.evaluated,
+                tally.evaluated / max(floor, 1),
+                from_engine=tally.restored["engine"],
+                from_ram=tally.restored["ram"],
+                from_disk=tally.restored["disk"],
+                idle_prefill=tally.prefilled,
+                disk_written=server.store.written if server.store else 0,
+            )
+        )
+    live = trace.evaluated if isinstance(trace, Recording) else None
+    best = 1 - floor / max(tally.tokens, 1)
+    return Report(tally.requests, tally.tokens, floor, best, live, engine.sizes, results)

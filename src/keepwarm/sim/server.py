@@ -1,0 +1,115 @@
+"""One server, as far as its cache can tell: the scheduler's calls, with nothing evaluated."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from keepwarm.cache.disk import FLUSH_SECONDS
+from keepwarm.cache.lease import Lease
+from keepwarm.cache.outcome import Outcome, Source
+from keepwarm.cache.placement import STRIDE_TOKENS
+from keepwarm.cache.prefix_cache import PrefixCache
+from keepwarm.prompt import Tokens
+from keepwarm.settings import CacheSettings
+from keepwarm.sim.sized import Engine, SizedSequences, SizedStore
+from keepwarm.sim.trace import Arrival
+
+
+@dataclass
+class Tally:
+    """Prompt tokens. Idle prefill counts only in `prefilled`."""
+
+    requests: int = 0
+    evaluated: int = 0
+    restored: Counter[Source] = field(default_factory=Counter)
+    prefilled: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.evaluated + self.restored.total()
+
+    @property
+    def hit_rate(self) -> float:
+        return self.restored.total() / max(self.tokens, 1)
+
+
+class SimulatedServer:
+    def __init__(self, engine: Engine, settings: CacheSettings) -> None:
+        """The disk tier is on only if `settings.disk` gives it a size."""
+        self.tally = Tally()
+        self.store = SizedStore(settings.disk) if settings.disk and settings.ram != 0 else None
+        self.running: dict[Lease, Arrival] = {}
+        self._sequences, self._batch = SizedSequences(engine), engine.batch
+        self._now = self._last_end = 0.0
+        self._line_ends: set[int] = set()
+        self.cache = PrefixCache(
+            self._sequences, settings, lambda: self._now, self.store, lambda token: token in self._line_ends
+        )
+
+    def serve(self, arrival: Arrival) -> Outcome:
+        """Start a request. They must come in the order of their times."""
+        cache, query = self.cache, arrival.query
+        self._wait_for(arrival)
+        self._line_ends = {query.prompt.tokens[fork - 1] for fork in arrival.forks}
+        lease = cache.open(query)
+        self.running[lease] = arrival
+        if not query.speculative:
+            cache.vacate_saved()
+        if lease.places:
+            lease.places.update(arrival.forks)
+        cache.restore(lease)
+        self._sequences.lengths[lease.slot.id] = lease.position
+        self._prefill(lease, len(query.prompt.tokens) if arrival.stop is None else arrival.stop)
+        self._count(lease)
+        return lease.outcome
+
+    def _wait_for(self, arrival: Arrival) -> None:
+        """End what is over by then, and whatever must end to make room; then rest."""
+        cache, query = self.cache, arrival.query
+        for lease, earlier in sorted(self.running.items(), key=lambda item: item[1].time + item[1].seconds):
+            end = earlier.time + earlier.seconds
+            if end > arrival.time and cache.has_room(query, cache.plan(query)):
+                break
+            self._now = max(self._now, min(end, arrival.time))
+            self._end(lease)
+        if arrival.rested and not self.running:
+            while cache.save_some():
+                pass
+            if arrival.time - self._last_end >= FLUSH_SECONDS:
+                cache.flush()
+        cache.storage.poll()
+        self._now = max(self._now, arrival.time)
+
+    def _prefill(self, lease: Lease, stop: int) -> None:
+        """Batches are joined, except where one would end in a checkpoint."""
+        while (start := lease.position) < stop:
+            end = min(lease.next_stop, stop)
+            if self._sequences.has_checkpoints:
+                batches = max(-((start - lease.last_checkpoint - STRIDE_TOKENS) // self._batch), 1)
+                end = min(end, start + batches * self._batch)
+            self._evaluate(lease, lease.query.prompt.tokens[start:end])
+
+    def _evaluate(self, lease: Lease, tokens: Tokens) -> None:
+        self._sequences.lengths[lease.slot.id] += len(tokens)
+        self.cache.advance(lease, tokens)
+
+    def _end(self, lease: Lease) -> None:
+        arrival = self.running.pop(lease)
+        if arrival.reply:
+            self._evaluate(lease, arrival.reply)
+        if arrival.ending == "failed":
+            self.cache.fail(lease)
+        else:
+            self.cache.close(lease, parked=arrival.ending == "parked")
+        if arrival.ending == "parked":
+            self.cache.vacate()
+        if not arrival.query.speculative:
+            self._last_end = self._now
+
+    def _count(self, lease: Lease) -> None:
+        evaluated = lease.position - lease.outcome.restored
+        if lease.query.speculative:
+            self.tally.prefilled += evaluated
+        else:
+            self.tally.requests += 1
+            self.tally.evaluated += evaluated
+            self.tally.restored.update(lease.outcome.sources)

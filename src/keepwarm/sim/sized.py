@@ -1,0 +1,100 @@
+"""An engine and a disk that hold no state, and only say what it would weigh."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from keepwarm.cache.sequences import State
+from keepwarm.store.record import Record
+from keepwarm.store.session import capacity, footprint
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of state. A dense model has no checkpoints, and a recurrent one no rows."""
+
+    token: int  # of rows
+    checkpoint: int = 0
+    segment: int = 0  # what each saved run of rows takes besides
+    growth: int = 0  # what each token adds to a checkpoint,
+    window: int | None = None  # up to this many tokens
+
+
+@dataclass(frozen=True)
+class Engine:
+    sizes: Sizes
+    slots: int = 1
+    cells: int | None = None  # tokens in the pool; None: no limit
+    batch: int = 512
+
+
+class SizedSequences:
+    """Implements `keepwarm.cache.sequences.Sequences`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._sizes = sizes = engine.sizes
+        self.count, self.cells = engine.slots, engine.cells
+        self.has_rows, self.has_checkpoints = sizes.token > 0, sizes.checkpoint + sizes.growth > 0
+        self.lengths = [0] * engine.slots  # its driver keeps these up to date
+
+    def rows_size(self, sequence: int, start: int, end: int) -> int:
+        return self._sizes.segment + (end - start) * self._sizes.token
+
+    def checkpoint_size(self, sequence: int) -> int:
+        sizes, length = self._sizes, self.lengths[sequence]
+        return sizes.checkpoint + sizes.growth * min(length, sizes.window or length)
+
+    def rows(self, sequence: int, start: int, end: int) -> State:
+        return b""
+
+    def checkpoint(self, sequence: int) -> State:
+        return b""
+
+    def clear(self, sequence: int) -> None: ...
+
+    def keep_rows(self, sequence: int, donor: int, length: int) -> None: ...
+
+    def load_rows(self, sequence: int, state: State, start: int, end: int) -> None: ...
+
+    def load_checkpoint(self, sequence: int, state: State) -> None: ...
+
+
+class SizedStore:
+    """Implements `keepwarm.store.record.Store`. It starts empty, takes no time, and never fails."""
+
+    identity = b"simulated"
+
+    def __init__(self, cap: int) -> None:
+        self.capacity = max(capacity(cap), 0)
+        self.written = 0
+        self._stored = _resolved(True)
+        self._state: Future[State] = _resolved(b"")
+
+    def footprint(self, size: int, tokens: int) -> int:
+        return footprint(size, tokens)
+
+    def write(self, record: Record, state: State) -> Future[bool]:
+        self.written += record.size
+        return self._stored
+
+    def read(self, key: bytes) -> Future[State]:
+        return self._state
+
+    def records(self) -> Iterable[Record]:
+        return ()
+
+    def take_lost(self) -> list[bytes]:
+        return []
+
+    def touch(self, uses: Sequence[tuple[bytes, float, int]]) -> None: ...
+
+    def delete(self, keys: Sequence[bytes]) -> None: ...
+
+
+def _resolved(value: T) -> Future[T]:
+    future = Future[T]()
+    future.set_result(value)
+    return future
