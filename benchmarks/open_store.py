@@ -6,6 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from keepwarm.cache.storage import Storage
+from keepwarm.runtime.startup import without_collection
 from keepwarm.settings import CacheSettings, Settings
 from keepwarm.store.disk import open_store
 from keepwarm.store.record import Record, record_key
@@ -25,22 +27,26 @@ def fill(settings: Settings, tokens: int) -> None:
     store.close()
 
 
-def time_opening(settings: Settings) -> tuple[float, float]:
+def time_opening(settings: Settings) -> tuple[float, float, float]:
     began = time.process_time()
     store = open_store(settings, "benchmark")
     assert store
     opened = time.process_time()
-    assert len(store.records()) == SEGMENTS
-    listed = time.process_time()
+    with without_collection():  # as the server does
+        assert len(store.records()) == SEGMENTS
+        listed = time.process_time()
+        storage = Storage(settings.cache, False, time.time, store)
+        built = time.process_time()
+    assert len(storage.tree.nodes()) >= SEGMENTS
     store.close()
-    return opened - began, listed - opened
+    return opened - began, listed - opened, opened - began + built - listed
 
 
 if __name__ == "__main__":
-    print("CPU seconds, best of 3\ntokens a segment  open_store  records")
-    for tokens in map(int, sys.argv[1:] or ["64", "256", "1024"]):
+    print("CPU seconds, best of 3\ntokens a segment  open_store  records  in all, with the tree")
+    for tokens in map(int, sys.argv[1:] or ["64", "1024"]):
         with tempfile.TemporaryDirectory() as scratch:
             settings = Settings(Path(__file__), cache=CacheSettings(disk=2**35, folder=Path(scratch)))
             fill(settings, tokens)
-            opening, listing = min((time_opening(settings) for _ in range(3)), key=sum)
-            print(f"{tokens:16}  {opening:10.2f}  {listing:7.2f}", flush=True)
+            opening, listing, total = min((time_opening(settings) for _ in range(3)), key=sum)
+            print(f"{tokens:16}  {opening:10.2f}  {listing:7.2f}  {total:21.2f}", flush=True)

@@ -33,7 +33,7 @@ def test_ls_and_stats_describe_the_tree_and_nothing_private(place, cache):
     listing, stats = cache("ls"), cache("stats")
     assert listing[1:3] == [
         "[bold]a.gguf (f16/f16) 350 300 0 1 KiB just now",
-        "[bold]a.gguf (f16/f16) 1,200 1,000 2 2 KiB 2 hours ago",
+        "[bold]a.gguf (f16/f16) 1,200 300 2 2 KiB 2 hours ago",
     ]
     assert stats[1] == "[bold]a.gguf (f16/f16) 2 1,250 2 5 KiB just now" and stats[2].endswith("1 pin")
     assert "secret" not in str(listing + stats)

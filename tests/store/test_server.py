@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from keepwarm.api.app import create_app
+from keepwarm.prompt import as_tokens, common_prefix
 from keepwarm.runtime.service import Service
 from keepwarm.settings import MIB, CacheSettings, EngineSettings, Settings
 from keepwarm.store import upkeep
@@ -130,7 +131,7 @@ def test_a_long_chat_writes_each_tokens_rows_about_once(tiny_model, place):
             body = {"messages": messages, "max_tokens": 2, "temperature": 0}
             text = client.post("/apply-template", json=body).json()["prompt"]
             prompt = client.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
-            distinct += len(prompt) - len(os.path.commonprefix([prompt, previous]))
+            distinct += len(prompt) - common_prefix(as_tokens(prompt), as_tokens(previous))
             previous = prompt
             messages.append(client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"])
             client.portal.call(server.service.inspect, pause)

@@ -1,6 +1,6 @@
 """What a folder holds, for people: counts, sizes and ages, but never a prompt's text."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 from keepwarm.store.index import Index
@@ -42,26 +42,26 @@ def stored_models(session: Session) -> list[StoredModel]:
 
 
 def stored_prompts(records: list[Record]) -> list[StoredPrompt]:
-    forks = Counter(record.parent for record in records if record.tokens)
-    checkpoints: dict[bytes, list[Record]] = {}
+    branches, checkpoints = defaultdict[bytes, list[int]](list), defaultdict[bytes, list[Record]](list)
     for record in records:
-        if not record.tokens:
-            checkpoints.setdefault(record.parent, []).append(record)
+        if record.tokens:
+            branches[record.parent].append(record.start)
+        else:
+            checkpoints[record.parent].append(record)
 
     paths: dict[bytes, StoredPrompt] = {}
     for record in filter(lambda record: record.tokens, records):
         before = paths.get(record.parent, StoredPrompt(b"", 0, 0, 0, 0, 0))
-        passed = sum(mark.start > record.start for mark in checkpoints.get(record.parent, ()))
-        own = [record, *checkpoints.get(record.key, ())]
-        shares = forks[record.parent] > 1 or record.start < before.tokens
+        end, own = record.start + len(record.tokens) // 4, [record, *checkpoints[record.key]]
+        left_behind = sum(mark.start > record.start for mark in checkpoints[record.parent])
+        forked = record.start < before.tokens or branches[record.parent].count(record.start) > 1
+        forks_within = [start for start in branches[record.key] if start < end]
         paths[record.key] = StoredPrompt(
             record.key,
-            tokens=record.start + len(record.tokens) // 4,
-            shared_tokens=record.start if shares else before.shared_tokens,
-            checkpoints=before.checkpoints - passed + len(own) - 1,
-            size=sum(part.size for part in own) + (0 if shares else before.size),
+            tokens=end,
+            shared_tokens=max([record.start if forked else before.shared_tokens, *forks_within]),
+            checkpoints=before.checkpoints - left_behind + len(checkpoints[record.key]),
+            size=0 if forks_within else sum(part.size for part in own) + (0 if forked else before.size),
             used=max(part.used for part in own),
         )
-    # A branch from the middle of a record leaves that record's end a tip.
-    continued = {r.parent for r in records if r.tokens and r.parent and r.start == paths[r.parent].tokens}
-    return [path for key, path in paths.items() if key not in continued]
+    return [path for key, path in paths.items() if path.tokens not in branches[key]]
