@@ -33,6 +33,12 @@ class Match(NamedTuple):
 class Tree:
     def __init__(self) -> None:
         self.roots: dict[str, Node] = {}
+        self.changed: set[Node] | None = None  # kept only while a summary follows the tree
+
+    def note(self, *nodes: Node) -> None:
+        """Take note that what can be restored at these nodes may have changed."""
+        if self.changed is not None:
+            self.changed.update(nodes)
 
     def root(self, namespace: str) -> Node:
         if namespace not in self.roots:
@@ -50,12 +56,15 @@ class Tree:
             node = path[-1] = path[-1].split(node.end + length)
         if length < len(tokens):
             leaf = node.children[tokens[length]] = Node(node, tokens[length:], node.namespace)
+            leaf.standing = min(leaf.standing, node.standing)
             path.append(leaf)
+        self.note(*path[-2:])
         return path
 
     def remove(self, leaf: Node) -> None:
         assert leaf.parent and not leaf.children
         del leaf.parent.children[leaf.tokens[0]]
+        self.note(leaf, leaf.parent)
         if not leaf.parent.parent and not leaf.parent.children:
             del self.roots[leaf.namespace]
 
