@@ -92,6 +92,7 @@ class HttpSettings:
     host: str = "127.0.0.1"
     port: int = 8080
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    key_digests: tuple[str, ...] = field(default=(), repr=False)  # keys as a cluster passes them on
 
 
 @dataclass(frozen=True)
@@ -105,5 +106,6 @@ class Settings:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # Sampling fields that flags have set
     max_tokens: int | None = None  # for requests that name none
     max_queue: int = 256
+    record: Path | None = None  # where to write a trace for `keepwarm simulate`
     pins: tuple[Path, ...] = ()  # files that each hold a request to warm and pin
     log_excerpts: bool = False  # whether the log may quote prompts

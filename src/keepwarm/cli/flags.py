@@ -71,6 +71,8 @@ FLAGS = {
         Flag("--idle-prefill", "cache.idle_prefill", v.boolean,
              "evaluate the next turn's history while idle (default: on)",
              "IDLE_PREFILL", "--no-idle-prefill"),
+        Flag("--record FILE", "record", v.path,
+             "write a trace for `keepwarm simulate`: lengths and hashes, no text", "RECORD"),
         Flag("--pin REQUEST.json", "pins", lambda text: (v.path(text),),
              "warm and pin this request's prompt at start-up; may be repeated", "PIN", adds=True),
     ],

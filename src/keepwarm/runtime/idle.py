@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from keepwarm.cache.disk import FLUSH_SECONDS
 from keepwarm.cache.lease import Lease
 from keepwarm.cache.plan import Query
 from keepwarm.cache.prefix_cache import PrefixCache
@@ -18,7 +19,6 @@ from keepwarm.runtime.statistics import Statistics
 log = logging.getLogger(__name__)
 
 BATCH_SECONDS = 0.1  # how long a request may have to wait for idle prefill
-FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
 _MAX_GUESSES = 16
 
 

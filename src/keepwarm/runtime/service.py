@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from keepwarm.cache.prefix_cache import PrefixCache
@@ -20,6 +21,7 @@ from keepwarm.errors import ContextOverflow, InvalidRequest, QueueFull, Shutting
 from keepwarm.prompt import Prompt, extremes
 from keepwarm.runtime.generation import Generation
 from keepwarm.runtime.job import Job
+from keepwarm.runtime.recorder import RecordedCache, Recorder
 from keepwarm.runtime.request import Finished, Request
 from keepwarm.runtime.scheduler import Scheduler
 from keepwarm.runtime.startup import default_sampling, describe_cache, without_collection
@@ -70,8 +72,13 @@ class Service:
             self.store = open_store(sized, state_format) if settings.cache.ram != 0 else None
             if self.store:
                 resources.callback(self.store.close)
+            make_cache: Callable[..., PrefixCache] = PrefixCache
+            if settings.record:
+                recorder = resources.enter_context(contextlib.closing(Recorder(settings.record)))
+                recorder.begin(context, probed.state, settings.cache, self.store.cap if self.store else 0)
+                make_cache = partial(RecordedCache, recorder)
             with without_collection():
-                cache = PrefixCache(
+                cache = make_cache(
                     probed.state, settings.cache, time.time, self.store, self._ends_line, self._worker.wake
                 )
             self._scheduler = Scheduler(context, cache, self._ended)
