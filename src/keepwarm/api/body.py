@@ -35,6 +35,11 @@ class Model(BaseModel):
 M = TypeVar("M", bound=Model)
 
 
+def one_of(*values: str) -> Any:
+    """Lists a type field's values in the OpenAPI document. Others are refused later, by name."""
+    return Field(json_schema_extra={"enum": list(values)})
+
+
 def at_most(count: int) -> Any:
     """A list's limit. Stopping at its first bad item keeps a refusal quick."""
     return Field(max_length=count, fail_fast=True)
@@ -58,6 +63,7 @@ async def read(request: Request) -> bytes:
 
 
 def parse(model: type[M], data: bytes) -> M:
+    limits.check_brackets(data)
     value = _load(data.removeprefix(codecs.BOM_UTF8))
     if not isinstance(value, dict):
         raise InvalidRequest("the body must be a JSON object")

@@ -9,6 +9,7 @@ from keepwarm.settings import MIB
 
 BODY_BYTES = 16 * MIB
 JSON_DEPTH = 64
+BRACKETS = 1_000_000
 MESSAGES = 20_000
 PARTS = 4_096  # content parts or tool calls in one message
 TOOLS = 1_024
@@ -19,6 +20,12 @@ STOP_CHARACTERS = 1_024
 TOP_LOGPROBS = 100
 LOGIT_BIASES = 65_536
 NAME_CHARACTERS = 1_024  # a cache salt, or the name of a model or a tool
+
+
+def check_brackets(data: bytes) -> None:
+    """Each array or object costs far more than its bytes, and parsing them holds up every thread."""
+    if len(data) > BRACKETS and data.count(b"[") + data.count(b"{") > BRACKETS:
+        raise InvalidRequest(f"the body has more than {BRACKETS} opening brackets")
 
 
 def check_depth(value: Any) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import signal
 import socket
@@ -27,6 +28,7 @@ IDLE_CONNECTION_SECONDS = 120
 def serve(settings: Settings) -> None:
     with _listen(settings.http) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        gc.freeze()  # or long requests pay for full collections over all that was imported
         try:
             service = Service(settings)
         except KeyboardInterrupt:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from keepwarm.api import limits
-from keepwarm.api.body import Model, Schema, at_most
+from keepwarm.api.body import Model, Schema, at_most, one_of
 from keepwarm.chat.conversation import Mark, Message, Role, Tool, ToolChoice
 from keepwarm.errors import InvalidRequest
 
@@ -31,7 +31,7 @@ class Markable(Model):
 
 
 class Part(Markable):
-    type: str = "text"
+    type: Annotated[str, one_of(*TEXT_TYPES)] = "text"
     text: str | None = None
     refusal: str | None = None
 

@@ -10,12 +10,12 @@ from pydantic import BeforeValidator
 from pydantic_core import from_json
 
 from keepwarm.api import limits, reports
-from keepwarm.api.body import Model, Name, Schema, at_most
+from keepwarm.api.body import Model, Name, Schema, at_most, one_of
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
 from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
-from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part
+from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part, as_parts
 from keepwarm.api.turn import Block, Closed, Grew, Opened, Step, Turn
 from keepwarm.api.wire import Json, event_frame, new_id
 from keepwarm.chat.conversation import Conversation, Message, Tool, ToolCall
@@ -30,6 +30,7 @@ DELTAS = {
 
 
 class MessagesBlock(Part):
+    type: Annotated[str, one_of("text", "tool_use", "tool_result", *THOUGHTS)] = "text"
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -43,7 +44,7 @@ class MessagesTurn(Markable):
     content: Annotated[
         list[MessagesBlock],
         at_most(limits.PARTS),
-        BeforeValidator(content.as_parts, json_schema_input_type=str | list[MessagesBlock]),
+        BeforeValidator(as_parts, json_schema_input_type=str | list[MessagesBlock]),
     ] = []
 
     def to_messages(self) -> list[Message]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from keepwarm.api import limits
-from keepwarm.api.body import Model, Name, Schema, at_most
+from keepwarm.api.body import Model, Name, Schema, at_most, one_of
 from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
 from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part
@@ -17,6 +17,8 @@ from keepwarm.errors import InvalidRequest
 
 # A custom tool takes free text. Templates know only functions, so the text is one argument.
 CUSTOM_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+CALLS = ("function_call", "custom_tool_call")
+RESULTS = ("function_call_output", "custom_tool_call_output")
 _SEAL = "keepwarm.1."
 
 
@@ -38,7 +40,7 @@ def flat_name(namespace: str, name: str) -> str:
 
 
 class ResponsesItem(Markable):
-    type: str = "message"
+    type: Annotated[str, one_of("message", "reasoning", *CALLS, *RESULTS)] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = []
     summary: Content = []
@@ -61,13 +63,13 @@ class ResponsesItem(Markable):
             case "reasoning":
                 shown = "\n\n".join(part.text or "" for part in self.content or self.summary)
                 return Message("assistant", reasoning=unseal(self.encrypted_content) or shown)
-            case "function_call" | "custom_tool_call":
+            case kind if kind in CALLS:
                 arguments = self.arguments if self.type == "function_call" else {"input": self.input}
                 call = ToolCall(
                     flat_name(self.namespace, self.name), content.json_text(arguments), self.call_id
                 )
                 return Message("assistant", tool_calls=(call,))
-            case "function_call_output" | "custom_tool_call_output":
+            case kind if kind in RESULTS:
                 return content.text_message("tool", self.output, tool_call_id=self.call_id)
         raise InvalidRequest(f"input items of type {self.type[:80]!r} are not supported")
 
