@@ -7,7 +7,7 @@ MODEL ?= $(DEMO)
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 LLAMA_SOURCE := $(if $(KEEPWARM_LLAMA_SOURCE),,build/llama.cpp)
 
-.PHONY: serve test crash-loop lint format install engine
+.PHONY: serve test clients crash-loop lint format install engine
 
 serve: install
 ifeq ($(MODEL),$(DEMO))
@@ -22,6 +22,14 @@ test: .venv/installed-dev $(LLAMA_SOURCE)
 crash-loop: .venv/installed-dev
 	KEEPWARM_FUZZ_ROUNDS=2000 $(BIN)/pytest -q --timeout 0 tests/store/test_damage.py -k mutation
 	$(BIN)/python -m tests.store.crash_loop $(ARGS)
+
+# Runs real coding agents against the server, with no network but loopback: docs/clients.md.
+clients: .venv/installed-dev $(LLAMA_SOURCE) build/clients/installed
+	$(BIN)/python -m tests.clients.run $(ARGS)
+
+build/clients/installed: tests/clients/install.sh
+	tests/clients/install.sh $(@D)
+	@touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

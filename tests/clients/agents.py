@@ -1,0 +1,144 @@
+"""How each client is set up and started, and how its tools are spelled. docs/clients.md has the same set-ups."""
+
+import json
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.models import BUILD
+
+INSTALLED = BUILD / "clients"
+PACKAGES = INSTALLED / "node_modules"
+CPU = {"x86_64": "x64", "aarch64": "arm64"}.get(platform.machine())
+CONTEXT = 65536
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    package: str
+    protocol: str
+    files: dict[str, str]  # by their place in the home folder
+    environment: dict[str, str]
+    start: list[str | Path]
+    resume: list[str | Path]
+    shell: Callable[[str], tuple[str, dict]]  # a command, as a call to one of its tools
+    write: Callable[[str, str], tuple[str, dict]]  # likewise, a file's path and text
+
+    @property
+    def version(self):
+        return json.loads((PACKAGES / self.package / "package.json").read_text())["version"]
+
+
+def codex(url):
+    config = f"""\
+model = "local"
+model_provider = "keepwarm"
+model_context_window = {CONTEXT}
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+otel.metrics_exporter = "none"
+
+[features]
+plugins = false
+apps = false
+api_key_model_discovery = false
+daemon_auto_start = false
+daemon_updates = false
+
+[model_providers.keepwarm]
+name = "keepwarm"
+base_url = "{url}/v1"
+env_key = "KEEPWARM_KEY"
+"""
+    command = [PACKAGES / ".bin/codex", "exec", "--sandbox", "workspace-write"]
+    return Agent(
+        "Codex",
+        "@openai/codex",
+        "responses",
+        {".codex/config.toml": config},
+        {"KEEPWARM_KEY": "unused"},
+        command,
+        [*command, "resume", "--last"],
+        shell=lambda line: ("exec_command", {"yield_time_ms": 20000, "login": False, "cmd": line}),
+        write=lambda path, text: ("exec_command", {"cmd": f"cat > {path} <<'END'\n{text}END"}),
+    )
+
+
+def claude_code(url):
+    environment = {
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_AUTH_TOKEN": "unused",
+        "ANTHROPIC_MODEL": "local",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+    command = [
+        PACKAGES / f"@anthropic-ai/claude-code-linux-{CPU}/claude",
+        "--allowedTools=Bash,Write",
+        "--print",
+    ]
+    return Agent(
+        "Claude",
+        "@anthropic-ai/claude-code",
+        "messages",
+        {},
+        environment,
+        command,
+        [*command, "--continue"],
+        shell=lambda line: ("Bash", {"timeout": 20000, "description": "Look at the files", "command": line}),
+        write=lambda path, text: ("Write", {"content": text, "file_path": path}),
+    )
+
+
+def opencode(url, protocol):
+    sdk = {"chat": "openai-compatible", "responses": "openai", "messages": "anthropic"}[protocol]
+    provider = {
+        "npm": f"@ai-sdk/{sdk}",
+        "options": {"baseURL": f"{url}/v1", "apiKey": "unused"},
+        "models": {"local": {"limit": {"context": CONTEXT, "output": 8192}}},
+    }
+    config = {"model": "keepwarm/local", "provider": {"keepwarm": provider}}
+    offline = {"enabled_providers": ["keepwarm"], "autoupdate": False, "share": "disabled"}
+    off = ["MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "CLAUDE_CODE", "EXTERNAL_SKILLS"]
+    command = [PACKAGES / f"opencode-linux-{CPU}/bin/opencode", "run"]
+    return Agent(
+        "OpenCode",
+        "opencode-ai",
+        protocol,
+        {".config/opencode/opencode.json": json.dumps(config | offline)},
+        {"OPENCODE_PURE": "1", "npm_config_offline": "true"} | {f"OPENCODE_DISABLE_{x}": "1" for x in off},
+        command,
+        [*command, "--continue"],
+        shell=lambda line: ("bash", {"timeout": 20000, "description": "Look at the files", "command": line}),
+        write=lambda path, text: ("write", {"content": text, "filePath": path}),
+    )
+
+
+def pi(url, protocol):
+    api = {"chat": "openai-completions", "responses": "openai-responses", "messages": "anthropic-messages"}
+    provider = {
+        "baseUrl": url if protocol == "messages" else f"{url}/v1",
+        "api": api[protocol],
+        "apiKey": "unused",
+        "models": [{"id": "local", "reasoning": True, "contextWindow": CONTEXT}],
+    }
+    command = [PACKAGES / ".bin/pi", "--model", "keepwarm/local"]
+    return Agent(
+        "pi",
+        "@earendil-works/pi-coding-agent",
+        protocol,
+        {".pi/agent/models.json": json.dumps({"providers": {"keepwarm": provider}})},
+        {"PI_OFFLINE": "1", "PI_TELEMETRY": "0", "PI_SKIP_VERSION_CHECK": "1"},
+        [*command, "--print"],
+        [*command, "--continue", "--print"],
+        shell=lambda line: ("bash", {"timeout": 20, "command": line}),
+        write=lambda path, text: ("write", {"content": text, "path": path}),
+    )
+
+
+def agents(url):
+    protocols = ("chat", "responses", "messages")
+    versatile = [client(url, protocol) for client in (opencode, pi) for protocol in protocols]
+    return [codex(url), claude_code(url), *versatile]

@@ -1,0 +1,72 @@
+"""The task: what the user asks, what the model is made to say, and what the client must then send."""
+
+from dataclasses import dataclass
+
+from tests.api.support import saying, xml_call
+
+FILES = {
+    "notes.txt": "The café opens at nine, and closes at five.\n" * 5,
+    "prices.txt": "".join(f"item {number}: {number * 3} euros\n" for number in range(12)),
+    "staff.txt": "Two cooks and one waiter work on weekdays.\n",
+}
+SUMMARY = (
+    '# Café\n\n- Hours: "nine to five"\n- Staff: {"cooks": 2, "waiters": 1}\n\tNo item costs over 33 €.\n'
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call to the server. Thoughts and answers are long, so that evaluating one again would show."""
+
+    news: tuple[str, ...]  # a part of each new message or result that the request must bring
+    thought: str
+    text: str = ""
+    calls: tuple[tuple[str, dict], ...] = ()
+
+    @property
+    def grammar(self):
+        calls = "\n".join(xml_call(name, **arguments) for name, arguments in self.calls)
+        return saying("\n\n".join(filter(None, (self.text, calls))), self.thought)
+
+
+def turns(agent, folder):
+    """Each of the user's messages, and the steps that follow it."""
+    first, second, third = "Describe this business.", "Write that to summary.md.", "Thanks."
+    return {
+        first: [
+            Step(
+                (first,),
+                "The notes should say what kind of business this is, so I will read those first.",
+                calls=(agent.shell("cat notes.txt"),),
+            ),
+            Step(
+                ("closes at five",),
+                "That gives the hours. Prices and staff are in two other files, which I can read at once.",
+                "Two more files to read.",
+                calls=(agent.shell("cat prices.txt"), agent.shell("cat staff.txt")),
+            ),
+            Step(
+                ("33 euros", "one waiter"),
+                "Now I have the hours, the prices and the staff, which is enough for an answer.",
+                "It is a café, open from nine to five, with two cooks and a waiter. Nothing costs over 33 €.",
+            ),
+        ],
+        second: [
+            Step(
+                (second,),
+                "A short list in Markdown will do. I will write the file, and then check what it holds.",
+                calls=(agent.write(f"{folder}/summary.md", SUMMARY),),
+            ),
+            Step(
+                ("",),  # each client has its own words for success
+                "The write reported no error, but reading the file back is the only way to be sure.",
+                calls=(agent.shell("cat summary.md"),),
+            ),
+            Step(
+                ("No item costs over 33 €",),
+                "The file holds the hours, the staff and the highest price, just as I meant it to.",
+                "I wrote the summary to summary.md, and read it back: it has the hours, staff and prices.",
+            ),
+        ],
+        third: [Step((third,), "There is nothing left to do.", "You are welcome.")],
+    }
