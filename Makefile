@@ -55,7 +55,7 @@ engine: | $(BIN)/pip
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | engine
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,cluster]'
 	@touch $@ .venv/installed
 
 # The tests read llama.cpp's chat templates and vocabularies, which come in the engine's source package.

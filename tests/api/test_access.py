@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from keepwarm.api.access import Guard, namespace, owns
-from keepwarm.api.server import _listen
+from keepwarm.api.server import listen
 from keepwarm.settings import HttpSettings
 from tests.api.support import CHAT, MESSAGES, asking, counts, send, words
 from tests.support.server import serve
@@ -34,7 +34,7 @@ def test_a_key_covers_every_route_but_health(keyed):
 def test_binding_beyond_loopback_warns_only_without_a_key(monkeypatch, caplog):
     monkeypatch.setattr(socket, "create_server", lambda address, **_: Mock(getsockname=lambda: address))
     for host, keys, warns in [("127.0.0.1", (), False), ("0.0.0.0", ("a",), False), ("0.0.0.0", (), True)]:
-        _listen(HttpSettings(host, api_keys=keys))
+        listen(HttpSettings(host, api_keys=keys))
         assert ("no --api-key" in caplog.text) == warns
 
 

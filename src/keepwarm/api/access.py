@@ -40,7 +40,7 @@ def owns(owner: str, name: str) -> bool:
 
 
 def owners(settings: HttpSettings) -> list[str]:
-    return [_owner(key.encode()) for key in settings.api_keys]
+    return [*settings.key_digests, *(_owner(key.encode()) for key in settings.api_keys)]
 
 
 def owner_of(request: Request) -> str:
@@ -63,7 +63,8 @@ class Guard:
         self._own_names = {settings.host.lower(), socket.gethostname().lower()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+        admitted = "keepwarm.owner" in scope  # by a cluster's ingress; no client can write to a scope
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS and not admitted:
             headers = Headers(scope=scope)
             scope["keepwarm.owner"] = owner = self.identify(headers)
             if not self._owners:

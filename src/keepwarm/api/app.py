@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from keepwarm.api import body
-from keepwarm.api.access import Guard, owner_of
+from keepwarm.api.access import Guard, owner_of, owners
 from keepwarm.api.failures import Failure
 from keepwarm.api.monitoring import monitoring_routes
 from keepwarm.api.routes import ROUTES, Compute, Generate
@@ -18,6 +18,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.insight.journal import Journal
 from keepwarm.runtime.pins import Pins
 from keepwarm.runtime.service import Service
+from keepwarm.settings import HttpSettings
 
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -43,10 +44,15 @@ def create_app(service: Service) -> FastAPI:
         _add(app, route, service, journal)
     app.include_router(status_routes(service))
     app.include_router(monitoring_routes(service, journal, app.state.pins))
+    return guarded(app, service.settings.http)
+
+
+def guarded(app: FastAPI, http: HttpSettings) -> FastAPI:
+    """Add the rules of access, and errors in each protocol's own shape."""
     for kind in (KeepwarmError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, settings=service.settings.http)
-    if service.settings.http.api_keys:
+    app.add_middleware(Guard, settings=http)
+    if owners(http):
         app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
     return app
 

@@ -56,7 +56,7 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = self._stream(send) if self._turn.request.stream else self._whole(scope, receive, send)
         sender = asyncio.create_task(sending)
-        watcher = asyncio.create_task(_hang_up(receive))
+        watcher = asyncio.create_task(hang_up(receive))
         try:
             await asyncio.wait((sender, watcher), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -100,6 +100,6 @@ class Delivery(Response):
         return data
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("format.js", "charts.js", "tree.js", "requests.js", "app.js")
+_SCRIPTS = ("format.js", "charts.js", "tree.js", "requests.js", "replicas.js", "app.js")
 
 
 def page(status: int = 200) -> HTMLResponse:

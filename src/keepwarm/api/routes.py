@@ -19,8 +19,8 @@ from keepwarm.api.protocols.responses import ResponsesBody
 from keepwarm.api.protocols.responses_writer import ResponsesWriter
 from keepwarm.api.turn import Turn
 from keepwarm.api.wire import Json, JsonResponse
+from keepwarm.cache.plan import Query
 from keepwarm.insight.journal import Journal
-from keepwarm.prompt import Prompt
 from keepwarm.runtime.service import Service
 
 
@@ -76,10 +76,10 @@ ROUTES: tuple[Generate | Compute, ...] = (
 )
 
 
-def locate(service: Service, path: str, data: bytes, owner: str) -> tuple[Prompt, str] | None:
-    """The prompt and namespace that a request would generate from; None if its route generates nothing."""
+def locate(service: Service, path: str, data: bytes, owner: str) -> Query | None:
+    """What a request would ask of the cache; None if its route generates nothing."""
     for route in ROUTES:
         if isinstance(route, Generate) and path in route.paths:
             body = parse(route.body, data)
-            return body.to_prompt(service), access.namespace(owner, body.cache_salt)
+            return Query(body.to_prompt(service), access.namespace(owner, body.cache_salt), body.cache_prompt)
     return None

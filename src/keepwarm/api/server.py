@@ -6,8 +6,10 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Iterable
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from keepwarm.api.access import is_loopback
 from keepwarm.api.app import create_app
@@ -16,7 +18,7 @@ from keepwarm.errors import SetupError
 from keepwarm.runtime.service import Service
 from keepwarm.settings import HttpSettings, Settings
 
-__all__ = ["create_app", "serve"]
+__all__ = ["DRAIN_SECONDS", "announce", "configure", "create_app", "listen", "serve"]
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ IDLE_CONNECTION_SECONDS = 120
 
 
 def serve(settings: Settings) -> None:
-    with _listen(settings.http) as listener:
+    with listen(settings.http) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         gc.freeze()  # or long requests pay for full collections over all that was imported
         try:
@@ -48,19 +50,7 @@ def serve(settings: Settings) -> None:
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         self._app = create_app(service)
-        config = uvicorn.Config(
-            self._app,
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS + 3,
-        )
-        super().__init__(config)
+        super().__init__(configure(self._app))
         self._service = service
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -70,10 +60,7 @@ class _Server(uvicorn.Server):
         if not pinning.cancel():
             pinning.result()
         await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            address = f"[{host}]" if ":" in host else host
-            print(f"keepwarm is serving {self._service.name} at http://{address}:{port}", flush=True)
+        announce(self._service.name, sockets or ())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping: running requests have %d s to finish", DRAIN_SECONDS)
@@ -81,7 +68,29 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _listen(http: HttpSettings) -> socket.socket:
+def configure(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS + 3,
+    )
+
+
+def announce(name: str, listeners: Iterable[socket.socket]) -> None:
+    for listener in listeners:
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        print(f"keepwarm is serving {name} at http://{address}:{port}", flush=True)
+
+
+def listen(http: HttpSettings) -> socket.socket:
     """Connections made while the model loads wait until it is ready."""
     family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:

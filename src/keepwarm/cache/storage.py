@@ -46,6 +46,11 @@ class Storage:
                     self.trim(tip)
             self.disk.shrink()
 
+    @property
+    def is_backed(self) -> bool:
+        """Whether what leaves RAM can go to the disk."""
+        return bool(self.disk and self.disk.healthy)
+
     def could_hold(self, blob: Blob) -> bool:
         return ram_charge(blob) <= self.ram.budget and (
             self.ram.max_checkpoints > 0 or not blob.is_checkpoint
@@ -57,7 +62,7 @@ class Storage:
             return False
         charge, ram = ram_charge(blob), self.ram
         # Over a disk, eviction loses nothing, and starts early so that the engine need not wait for writes.
-        backed = self.disk and self.disk.healthy
+        backed = self.is_backed
         headroom = min(ram.budget / 8, _MAX_HEADROOM) if backed else 0
         while blob.nodes and not ram.fits(blob, charge + headroom):
             crowded = ram.is_crowded(blob)
@@ -73,6 +78,7 @@ class Storage:
         blob.state = state
         if blob.is_checkpoint:
             blob.nodes[0].checkpoint = blob
+            self.tree.note(*blob.nodes)
         else:
             for node in blob.nodes:
                 if node.rows is not blob:
@@ -96,6 +102,7 @@ class Storage:
         for node in nodes:
             if blob.is_checkpoint:
                 node.checkpoint = None
+                self.tree.note(node)
             else:
                 node.rows = None
         if nodes:

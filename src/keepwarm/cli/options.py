@@ -51,6 +51,15 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     )
 
 
+def hub_options(arguments: argparse.Namespace) -> Options:
+    """How another machine can fetch the same model; nothing, if it was named by a path."""
+    if any(use.flag.target == "model" for use in arguments.given):
+        return {}
+    given = [*from_environment(ALL_FLAGS, os.environ), *arguments.given]
+    hub = _collect(use for use in given if use.flag.target.startswith("hub."))["hub"]
+    return hub if "repo" in hub else {}
+
+
 def _collect(given: Iterable[Given]) -> dict[str, Options]:
     """Values by section and name. A later use wins, so a flag overrides its variable."""
     options = defaultdict[str, Options](dict)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keepwarm.cli import values as v
+from keepwarm.cli.cluster import MAX_REPLICAS
 from keepwarm.cli.flags import ROW_TYPES
 from keepwarm.settings import MIB
 
@@ -32,7 +33,7 @@ def register(subparsers: Any) -> None:
     def add(spelling: str, read: Callable[[str], Any] | None, summary: str) -> None:
         *names, last = spelling.split()
         if read:
-            group.add_argument(*names, metavar=last, type=_checked(read), help=summary)
+            group.add_argument(*names, metavar=last, type=v.checked(read), help=summary)
         else:
             group.add_argument(*names, last, action="store_true", default=None, help=summary)
 
@@ -54,6 +55,11 @@ def register(subparsers: Any) -> None:
     add("--conversations N", v.integer(1), "then take only the first N")
     add("--inputs-only", None, "generate no replies")
     add("--block-size N", v.integer(1, 2**16), "tokens in a Mooncake trace's blocks (default: 512)")
+    group = parser.add_argument_group("cluster; each replica has the whole budget")
+    add("--replicas N", v.integer(1, MAX_REPLICAS), "route among N replicas, as `keepwarm cluster` does")
+    add("--round-robin", None, "give them requests in turn instead")
+    add("--prefill-rate N", v.integer(1), "a replica's prompt tokens a second (default: 10000)")
+    add("--reply-rate N", v.integer(1), "a request's generated tokens a second (default: 50)")
     group = parser.add_argument_group("output")
     add("--json", None, "print JSON in place of the table")
     add("--plot FILE", v.path, "also draw hit rate against budget: .png, .svg or .pdf")
@@ -63,16 +69,6 @@ def run(arguments: argparse.Namespace) -> None:
     from keepwarm.cli import simulation
 
     simulation.run(arguments)
-
-
-def _checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return checked
 
 
 def _bytes(text: str, bare_unit: int = 1) -> int:

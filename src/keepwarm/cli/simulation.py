@@ -12,6 +12,7 @@ from keepwarm.errors import SetupError
 from keepwarm.settings import MIB, CacheSettings
 from keepwarm.sim import display
 from keepwarm.sim.blocks import Workload
+from keepwarm.sim.cluster import Replicas
 from keepwarm.sim.formats import read_trace
 from keepwarm.sim.recording import Header, Recording
 from keepwarm.sim.report import simulate
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> None:
             if not errors.is_terminal and (done % 10_000 == 0 or done % len(trace) == 0):
                 errors.print(f"replayed {done:,} of {total:,}", highlight=False)
 
-        report = simulate(trace, engine, budgets, step)
+        report = simulate(trace, engine, budgets, step, _replicas(arguments))
     if arguments.json:
         print(json.dumps(asdict(report), indent=2))
     else:
@@ -69,6 +70,13 @@ def _engine(arguments: Namespace, header: Header | None) -> Engine:
             raise SetupError("say what state weighs: -m MODEL.gguf, or --token-size and --checkpoint-size")
         sizes = Sizes(1)  # with no limit, it only matters that the model is dense
     return replace(engine, sizes=sizes, slots=arguments.parallel or engine.slots)
+
+
+def _replicas(arguments: Namespace) -> Replicas:
+    given = {name: getattr(arguments, name) for name in ("round_robin", "prefill_rate", "reply_rate")}
+    if any(given.values()) and not arguments.replicas:
+        raise SetupError("--round-robin, --prefill-rate and --reply-rate need --replicas")
+    return Replicas(arguments.replicas or 1, **{name: value for name, value in given.items() if value})
 
 
 def _model_sizes(arguments: Namespace) -> Sizes:

@@ -1,5 +1,6 @@
 """A flag's text, as a checked value. Each reader raises ValueError with what it expected."""
 
+import argparse
 import csv
 import datetime
 import json
@@ -199,3 +200,15 @@ def layers_on_cpu(tensors: str) -> Reader:
 def verbosity(text: str) -> int:
     levels = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
     return levels[min(int(integer(0)(text)), len(levels) - 1)]
+
+
+def checked(read: Reader) -> Reader:
+    """The reader as an argparse `type`, whose complaint argparse passes on."""
+
+    def check(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return check

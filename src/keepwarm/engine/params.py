@@ -66,7 +66,7 @@ def context_params(settings: EngineSettings, tokens: int) -> llama_cpp.llama_con
     params.n_ctx = max(tokens, params.n_seq_max)
     # A batch larger than one micro-batch corrupts a sliding window when it mixes sequences.
     params.n_batch = params.n_ubatch = max(min(settings.batch, settings.ubatch), params.n_seq_max)
-    params.n_threads = settings.threads or _cores()
+    params.n_threads = settings.threads or cores()
     params.n_threads_batch = settings.batch_threads or params.n_threads
     params.offload_kqv, params.op_offload = settings.offload_pool, settings.offload_operations
     params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
@@ -79,7 +79,7 @@ def context_params(settings: EngineSettings, tokens: int) -> llama_cpp.llama_con
     return params
 
 
-def _cores() -> int:
+def cores() -> int:
     """Physical cores, of those this process may use: the engine's threads spin while they wait."""
     physical: int = psutil.cpu_count(logical=False) or 4
     process = psutil.Process()

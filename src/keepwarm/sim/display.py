@@ -27,7 +27,8 @@ def table(report: Report) -> Table:
     with_disk = any(result.disk for result in report.results)
     titles = ["RAM", "Disk", "Hit rate", "Evaluated", "x floor"] + ["From disk", "Written"] * with_disk
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title in titles:
+    balances = ["Most requests", "Most evaluated"] * (len(report.results[0].replica_requests) > 1)
+    for title in titles + balances:
         grid.add_column(title, justify="right", no_wrap=True)
     for result in report.results:
         cells = (
@@ -35,7 +36,8 @@ def table(report: Report) -> Table:
             *(f"{result.over_floor:.2f}", f"{result.from_disk / max(report.prompt_tokens, 1):.2%}"),
             readable_size(result.disk_written),
         )
-        grid.add_row(*cells[: len(titles)])
+        peaks = (_peak(result.replica_requests), _peak(result.replica_evaluated))
+        grid.add_row(*cells[: len(titles)], *peaks[: len(balances)])
     return grid
 
 
@@ -66,6 +68,10 @@ def plot(report: Report, title: str, path: Path) -> None:
         figure.savefig(path)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _peak(loads: list[int]) -> str:
+    return f"{max(loads) * len(loads) / max(sum(loads), 1):.2f} x mean"
 
 
 def _sizes(results: list[Result], name: str) -> list[int | None]:

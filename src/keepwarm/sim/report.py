@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from keepwarm.settings import CacheSettings
+from keepwarm.sim.cluster import Replicas, SimulatedCluster
 from keepwarm.sim.recording import Recording
-from keepwarm.sim.server import SimulatedServer
 from keepwarm.sim.sized import Engine, Sizes
 from keepwarm.sim.trace import Trace
 
@@ -22,6 +22,8 @@ class Result:
     from_disk: int
     idle_prefill: int
     disk_written: int  # bytes
+    replica_requests: list[int]
+    replica_evaluated: list[int]
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,20 @@ class Report:
 
 
 def simulate(
-    trace: Trace, engine: Engine, budgets: Iterable[CacheSettings], step: Callable[[], None] = lambda: None
+    trace: Trace,
+    engine: Engine,
+    budgets: Iterable[CacheSettings],
+    step: Callable[[], None] = lambda: None,
+    replicas: Replicas | None = None,
 ) -> Report:
     """`budgets` must not be empty. `step` is called after each request of each replay."""
     floor, results = trace.floor(), []
     for settings in budgets:
-        server = SimulatedServer(engine, settings)
+        cluster = SimulatedCluster(engine, settings, replicas or Replicas())
         for arrival in trace:
-            server.serve(arrival)
+            cluster.serve(arrival)
             step()
-        tally = server.tally
+        tally = cluster.tally
         results.append(
             Result(
                 settings.ram,
@@ -57,7 +63,9 @@ def simulate(
                 from_ram=tally.restored["ram"],
                 from_disk=tally.restored["disk"],
                 idle_prefill=tally.prefilled,
-                disk_written=server.store.written if server.store else 0,
+                disk_written=sum(server.store.written for server in cluster.servers if server.store),
+                replica_requests=[server.tally.requests for server in cluster.servers],
+                replica_evaluated=[server.tally.evaluated for server in cluster.servers],
             )
         )
     live = trace.evaluated if isinstance(trace, Recording) else None

@@ -27,6 +27,7 @@ function show() {
   const finished = latest.requests.filter((one) => one.cache).reverse();
   byId("model").textContent = latest.model;
   showFigures(latest, finished);
+  showReplicas(latest.replicas);
   showCharts(finished);
   showBudgets(latest.tiers);
   showTree(latest.tree);

@@ -1,22 +1,36 @@
 // Recent requests. A row is built once, so that a refresh leaves it open and its text selected.
 
 const FIRST_ROWS = 15;
+const REJOIN_CHARACTERS = 24;
 const requestRows = new Map();
 
+// Where two texts fall into step again, or else their ends.
+function rejoin(before, after) {
+  for (let start = 0; start + REJOIN_CHARACTERS <= before.length; start++) {
+    const found = after.indexOf(before.slice(start, start + REJOIN_CHARACTERS));
+    if (found >= 0) return [start, found];
+  }
+  return [before.length, after.length];
+}
+
 function divergence({ shared, before, after, position }) {
-  const side = (title, tag, text) =>
-    [element("span", "note", title), element("code", "", `…${oneLine(shared)}`, element(tag, "", oneLine(text)), "…")];
-  const box = element("div", "divergence", ...side("before", "del", before), ...side("now", "ins", after));
+  const side = (title, tag, text, end) => [
+    element("span", "note", title),
+    element("code", "", `…${oneLine(shared)}`, element(tag, "", oneLine(text.slice(0, end))), `${oneLine(text.slice(end))}…`),
+  ];
+  const [was, now] = rejoin(before, after);
+  const box = element("div", "divergence", ...side("before", "del", before, was), ...side("now", "ins", after, now));
   box.title = `The prompts part at token ${count(position)}`;
   return box;
 }
 
-function account({ cache, restored, evaluated, generated }) {
+function account({ cache, restored, evaluated, generated, replica }) {
   if (!cache) return [element("p", "", `It ended with ${count(restored)} tokens restored and ${count(evaluated)} evaluated.`)];
   const facts = [
     `Matched ${count(cache.matched)}`, `restored ${listed(cache.sources) || 0}`,
     `evaluated ${listed(cache.causes)}`, `generated ${count(generated)}`,
     ...(cache.saved_seconds ? [`saved ${duration(cache.saved_seconds)}`] : []),
+    ...(replica === undefined ? [] : [`replica ${replica}`]),
   ];
   return [
     ...(cache.change ? [divergence(cache.change)] : []),

@@ -9,7 +9,7 @@ function layOut(spans) {
   for (const span of spans) children.get(span.parent).push(span);
   const place = (id, row) => {
     // An order that use does not change, so that rows stay where they are.
-    const siblings = children.get(id).sort((a, b) => a.text.localeCompare(b.text));
+    const siblings = children.get(id).sort((a, b) => a.replica - b.replica || a.text.localeCompare(b.text));
     let rows = 0;
     for (const span of siblings) {
       span.row = row + rows;
@@ -23,6 +23,7 @@ function layOut(spans) {
 
 function describeSpan(span) {
   const facts = [`Tokens ${count(span.start)} to ${count(span.end)} in ${span.tiers.join(" and ")}`];
+  if ("replica" in span) facts.push(`on replica ${span.replica}`);
   if (span.checkpoint.length) facts.push(`checkpoint in ${span.checkpoint.join(" and ")}`);
   if (span.pinned) facts.push("pinned");
   if (span.hidden) facts.push(`${count(span.hidden)} more branches`);

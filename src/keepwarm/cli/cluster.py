@@ -1,0 +1,84 @@
+"""`keepwarm cluster`, and the application that a Ray Serve config file names."""
+
+import argparse
+import importlib.util
+import logging
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from keepwarm.cli import values as v
+from keepwarm.cli.options import add_server_flags, hub_options, read_settings
+from keepwarm.errors import SetupError
+
+if TYPE_CHECKING:
+    from keepwarm.cluster.layout import Layout
+
+MAX_REPLICAS = 256
+_CONFIG_FLAGS = {"replicas": "--replicas", "gpus_per_replica": "--gpus-per-replica"}
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "cluster",
+        help="serve a model from several replicas, on Ray Serve",
+        usage="%(prog)s (-m FILE | -hf REPO[:QUANT]) --replicas N [--address RAY] [flags]",
+        description="Serve several replicas at one address, and send each request to the one that is warm. "
+        "The flags of `keepwarm serve` apply to each replica.",
+    )
+    group = parser.add_argument_group("cluster")
+    group.add_argument(
+        "--replicas", metavar="N", required=True, type=v.checked(v.integer(1, MAX_REPLICAS)), help="how many"
+    )
+    group.add_argument("--address", metavar="RAY", help="HOST:PORT or auto (default: start a local Ray)")
+    group.add_argument(
+        "--gpus-per-replica",
+        metavar="N",
+        type=v.checked(_gpus),
+        help="whole GPUs, or a fraction of one (default: one, or an equal share if there are too few)",
+    )
+    add_server_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not importlib.util.find_spec("ray"):
+        raise SetupError("a cluster needs Ray Serve: install it with `pip install 'keepwarm[cluster]'`")
+    if "://" in (arguments.address or ""):
+        raise SetupError("--address: give HOST:PORT or auto, and run this on a machine of that cluster")
+    layout = _layout(arguments)
+    from keepwarm.cluster.server import serve_cluster
+
+    serve_cluster(layout, arguments.address, arguments.gpus_per_replica)
+
+
+def build(config: Mapping[str, Any]) -> Any:
+    """Serve calls this with a config file's `args`."""
+    from keepwarm.cli.app import parse
+    from keepwarm.cluster.deployments import application
+
+    if unknown := config.keys() - {"flags", *_CONFIG_FLAGS}:
+        raise SetupError(f"args: {min(unknown)} is not one of flags, {', '.join(_CONFIG_FLAGS)}")
+    flags = config.get("flags", "")
+    words = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
+    words += [f"{flag}={config[name]}" for name, flag in _CONFIG_FLAGS.items() if name in config]
+    arguments = parse(["cluster", *words])
+    layout = _layout(arguments)
+    cpus = layout.settings.engine.threads or 1
+    return application(replace(layout, cpus=cpus, gpus=arguments.gpus_per_replica or 0))
+
+
+def _layout(arguments: argparse.Namespace) -> "Layout":
+    settings = read_settings(arguments)
+    from keepwarm.cluster.layout import Layout
+
+    level = logging.getLogger("keepwarm").level
+    return Layout(settings, arguments.replicas, hub=hub_options(arguments), log_level=level)
+
+
+def _gpus(text: str) -> float:
+    count = float(v.number(0)(text))
+    if count > 1 and not count.is_integer():
+        raise ValueError(f"expected a whole number, or a fraction of one, not {text}")
+    return count

@@ -1,0 +1,137 @@
+"""The replicas and the ingress, as Ray Serve deployments.
+
+Each replica is a deployment of its own. That gives it a handle that reaches it alone, and a number that
+outlives its restarts.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.types import Receive, Scope, Send
+
+from keepwarm.cluster.bulletin import LogLines
+from keepwarm.cluster.fleet import Fleet
+from keepwarm.cluster.ingress import Reader, create_ingress
+from keepwarm.cluster.layout import Layout
+from keepwarm.cluster.link import Call, Cursor, News, Piece, ReplicaLost
+from keepwarm.cluster.local_ray import confine_replica
+from keepwarm.cluster.replica import Replica
+from keepwarm.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_UNLIMITED = 1_000_000  # a replica orders and bounds its own queue
+
+
+class ServeReplica(Replica):
+    async def __init__(self, layout: Layout, index: int) -> None:  # type: ignore[misc]  # Serve awaits it
+        confine_replica()
+        logger = logging.getLogger("keepwarm")
+        logger.handlers, logger.propagate = [lines := LogLines()], False
+        logger.setLevel(layout.log_level)
+        super().__init__(await asyncio.to_thread(lambda: Service(layout.here(index))), lines)
+        await self.start()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            await self.close()
+
+
+class ServeLink:
+    """Implements `Link`."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._streaming = handle, handle.options(method_name="answer", stream=True)
+
+    async def answer(self, call: Call) -> AsyncGenerator[Piece, None]:
+        with _as_loss():
+            response, done = self._streaming.remote(call), False
+            try:
+                async for piece in response:
+                    done = piece.last
+                    yield piece
+            finally:
+                if not done:
+                    response.cancel()
+
+    async def news(self, cursor: Cursor | None) -> News:
+        news: News = await self._call("news", cursor)
+        return news
+
+    async def drain(self, seconds: float) -> None:
+        await self._call("drain", seconds)
+
+    async def close(self) -> None:
+        await self._call("close")
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        with _as_loss():
+            response = getattr(self._handle, method).remote(*arguments)
+            try:
+                return await response
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+
+
+@contextmanager
+def _as_loss() -> Iterator[None]:
+    try:
+        yield
+    except (RayError, RayServeException) as error:
+        log.debug("a call to a replica failed: %s", error)
+        raise ReplicaLost from error
+
+
+def replica_deployment(layout: Layout, index: int, **options: Any) -> Any:
+    return serve.deployment(
+        ServeReplica,
+        name=f"replica-{index}",
+        ray_actor_options={"num_cpus": layout.cpus, "num_gpus": layout.gpus},
+        max_ongoing_requests=_UNLIMITED,
+        max_constructor_retry_count=1,  # a wrong flag or file is still wrong on a second try
+        health_check_period_s=2,
+        health_check_timeout_s=120,  # it waits for the batch under way
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=120,  # the cache is written to disk
+        logging_config=QUIET,
+        **options,
+    ).bind(layout.portable(), index)
+
+
+class _Deferred:
+    """Serve wants the ASGI application before the ingress exists."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ingress = serve.get_replica_context().servable_object
+        assert isinstance(ingress, ServeIngress)
+        await ingress.application(scope, receive, send)
+
+
+class ServeIngress:
+    """The ingress behind Serve's own proxy, for a config file. `keepwarm cluster` runs its own."""
+
+    async def __init__(self, layout: Layout, *handles: Any) -> None:  # type: ignore[misc]
+        confine_replica()
+        logging.getLogger("keepwarm").setLevel(layout.log_level)
+        fleet = Fleet([ServeLink(handle) for handle in handles])
+        self.application = create_ingress(await asyncio.to_thread(lambda: Reader(layout.here())), fleet)
+        fleet.start()
+
+
+def application(layout: Layout) -> Any:
+    replicas: Sequence[Any] = [replica_deployment(layout, index) for index in range(layout.replicas)]
+    return serve.deployment(
+        serve.ingress(_Deferred())(ServeIngress),
+        name="ingress",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_UNLIMITED,
+        logging_config={"enable_access_log": False},
+    ).bind(layout.portable(), *replicas)

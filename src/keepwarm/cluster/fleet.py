@@ -1,0 +1,132 @@
+"""The replicas as the ingress sees them: which are up, and what each can restore."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Collection, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from keepwarm.cache.routing import Router
+from keepwarm.cache.summary import Changes
+from keepwarm.cluster.link import Call, Cursor, Link, News, Piece, ReplicaLost
+from keepwarm.errors import ShuttingDown
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 15.0  # a replica that gives no news for this long is taken to be down
+OUTAGE_SECONDS = 120.0  # how long a request waits when every replica is down
+_RETRY_SECONDS = 0.5
+
+
+@dataclass
+class Member:
+    link: Link
+    up: bool = False
+    machine: str = ""
+    retried: int = 0  # requests that it took down with it, and that were sent again
+    unanswered: set[asyncio.Timeout] = field(default_factory=set)
+
+
+class Fleet:
+    """For the event loop."""
+
+    def __init__(self, links: Sequence[Link]) -> None:
+        self.members = [Member(link) for link in links]
+        self.router = Router(len(links))
+        self._followers: list[asyncio.Task[None]] = []
+        self._changed = asyncio.Event()
+        self._draining = False
+
+    @property
+    def up(self) -> list[int]:
+        return [index for index, member in enumerate(self.members) if member.up]
+
+    def start(self) -> None:
+        self._followers = [asyncio.create_task(self._follow(index)) for index in range(len(self.members))]
+
+    async def wait_for_all(self) -> None:
+        while len(self.up) < len(self.members):
+            await self._change()
+
+    async def available(self, but: Collection[int] = ()) -> list[int]:
+        """Waits for a restart, if need be."""
+        try:
+            async with asyncio.timeout(OUTAGE_SECONDS):
+                while not (among := [index for index in self.up if index not in but]):
+                    if self._draining:
+                        raise ShuttingDown("the server is shutting down")
+                    await self._change()
+        except TimeoutError:
+            raise ShuttingDown("no replica is running") from None
+        return among
+
+    async def ask(self, index: int, call: Call) -> AsyncGenerator[Piece, None]:
+        member = self.members[index]
+        try:
+            async with aclosing(member.link.answer(call)) as pieces:
+                # Ray would hold a call to a dead replica until its restart, so a loss ends the wait.
+                async with asyncio.timeout(None if member.up else 0) as patience:
+                    member.unanswered.add(patience)
+                    try:
+                        piece = await anext(pieces)
+                    finally:
+                        member.unanswered.discard(patience)
+                yield piece
+                async for piece in pieces:
+                    yield piece
+        except TimeoutError:
+            raise ReplicaLost from None
+        except ReplicaLost:
+            self._lose(index)
+            raise
+
+    async def drain(self, seconds: float) -> None:
+        self._draining = True
+        self._changed.set()
+        await asyncio.gather(*(self.members[i].link.drain(seconds) for i in self.up), return_exceptions=True)
+
+    async def close(self) -> None:
+        """Returns when the replicas have written their caches to disk."""
+        for follower in self._followers:
+            follower.cancel()
+        await asyncio.gather(*(self.members[index].link.close() for index in self.up), return_exceptions=True)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _follow(self, index: int) -> None:
+        member, standing = self.members[index], self.router.standings[index]
+        cursor: Cursor | None = None
+        while True:
+            settled = len(standing.ended)
+            try:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    news = await member.link.news(cursor)
+            except (ReplicaLost, TimeoutError):
+                self._lose(index)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            self._learn(index, news, settled if news.fresh else 0)
+            if not member.up:
+                if cursor:
+                    log.info("replica %d is back", index)
+                member.up, member.machine = True, news.machine
+                self._changed.set()
+            cursor = news.cursor
+
+    def _learn(self, index: int, news: News, settled: int) -> None:
+        if news.whole:
+            self.router.forget(index)
+        self.router.learn(index, Changes(news.added.tolist(), news.removed.tolist()), settled)
+        for level, line in news.lines:
+            log.log(level, "replica %d: %s", index, line)
+
+    def _lose(self, index: int) -> None:
+        member = self.members[index]
+        if member.up:
+            log.warning("replica %d is down; Ray Serve will restart it", index)
+        member.up = False
+        while member.unanswered:
+            if not (patience := member.unanswered.pop()).expired():
+                patience.reschedule(0)

@@ -1,0 +1,58 @@
+"""What a cluster is made of, as plain data that can travel to each machine."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from keepwarm.api.access import owners
+from keepwarm.errors import SetupError
+from keepwarm.settings import Settings
+
+
+@dataclass(frozen=True)
+class Layout:
+    settings: Settings
+    replicas: int
+    gpus: float = 0  # for each replica
+    cpus: float = 0  # that Ray sets aside for each replica
+    hub: Mapping[str, Any] = field(default_factory=dict)  # `fetch_model`'s arguments, under -hf
+    log_level: int = logging.INFO
+
+    def portable(self) -> "Layout":
+        """Ray stores what it is given, so it gets no secrets; and its workers may start in any folder."""
+        settings, folder = self.settings, self.settings.cache.folder
+        settings = replace(
+            settings,
+            model=settings.model.absolute(),
+            pins=tuple(path.absolute() for path in settings.pins),
+            record=settings.record and settings.record.absolute(),
+            cache=replace(settings.cache, folder=folder and folder.absolute()),
+            http=replace(settings.http, api_keys=(), key_digests=tuple(owners(settings.http))),
+        )
+        return replace(self, settings=settings, hub={**self.hub, "token": None} if self.hub else {})
+
+    def sharing(self, cores: int) -> "Layout":
+        """Replicas on one machine divide its cores, unless -t is given: the engine's threads spin."""
+        engine = self.settings.engine
+        engine = replace(engine, threads=engine.threads or max(cores // self.replicas, 1))
+        return replace(self, settings=replace(self.settings, engine=engine))
+
+    def here(self, replica: int | None = None) -> Settings:
+        """The settings on this machine, which may have to download the model first."""
+        settings = self.settings
+        if not settings.model.is_file():
+            if not self.hub:
+                raise SetupError(f"there is no model file at {settings.model}: every machine needs it there")
+            from keepwarm.models.hub import fetch_model
+
+            settings = replace(settings, model=fetch_model(**self.hub))
+        if (record := settings.record) and replica is not None:
+            settings = replace(settings, record=record.with_name(f"{replica}-{record.name}"))
+        return settings
+
+
+def gpu_share(gpus: float, replicas: int) -> float:
+    """One each if there are enough, or else the largest equal part of one."""
+    return math.floor(100 / math.ceil(replicas / gpus)) / 100 if gpus else 0

@@ -1,0 +1,72 @@
+"""One replica: an ordinary server, whose requests arrive as calls."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+
+from starlette.types import Message
+
+from keepwarm.api.app import create_app
+from keepwarm.api.pins import start_pins
+from keepwarm.cache.summary import Summary
+from keepwarm.cluster.bulletin import Bulletin, LogLines
+from keepwarm.cluster.link import Call, Cursor, Head, News, Piece
+from keepwarm.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+
+class Replica:
+    """Implements `Link`. For the event loop."""
+
+    def __init__(self, service: Service, lines: LogLines) -> None:
+        self._service, self._lines = service, lines
+        self._app = create_app(service)
+        self._requests: set[asyncio.Task[None]] = set()
+        self._closing: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        summary = await self._service.inspect(lambda scheduler: Summary(scheduler.cache))
+        self._bulletin = Bulletin(self._service, summary, self._lines)
+        await start_pins(self._service, self._app.state.pins)
+        await self._bulletin.update()
+
+    async def answer(self, call: Call) -> AsyncGenerator[Piece, None]:
+        inbox, outbox = asyncio.Queue[Message](), asyncio.Queue[Message]()
+        inbox.put_nowait({"type": "http.request", "body": call.body})
+        self._requests.add(request := asyncio.create_task(self._run(call, inbox, outbox)))
+        request.add_done_callback(self._requests.discard)
+        try:
+            start = await outbox.get()
+            head: Head | None = Head(start["status"], list(start["headers"]))
+            last = False
+            while not last:
+                # All that is ready goes together: a message between machines costs more than a token.
+                parts = [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+                last = not parts[-1].get("more_body")
+                yield Piece(head, b"".join(part["body"] for part in parts), last)
+                head = None
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+    async def news(self, cursor: Cursor | None) -> News:
+        return await self._bulletin.since(cursor)
+
+    async def check_health(self) -> None:
+        """Returns only if the engine's thread still turns."""
+        if not self._closing:
+            await self._service.inspect(lambda _: None)
+
+    async def drain(self, seconds: float) -> None:
+        self._service.drain(seconds)
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(asyncio.to_thread(self._service.close))
+        await self._closing
+
+    async def _run(self, call: Call, inbox: asyncio.Queue[Message], outbox: asyncio.Queue[Message]) -> None:
+        scope = {"type": "http", "method": call.method, "path": call.path, "query_string": b"", "headers": []}
+        try:
+            await self._app(scope | {"keepwarm.owner": call.owner}, inbox.get, outbox.put)
+        except Exception:
+            log.debug("%s failed, and its reply says so", call.path)

@@ -1,0 +1,126 @@
+"""Runs `keepwarm cluster`: start or join Ray, deploy the replicas, be their ingress, take them down."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import signal
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+
+import uvicorn
+
+from keepwarm.api.server import DRAIN_SECONDS, announce, configure, listen
+from keepwarm.cluster.fleet import Fleet
+from keepwarm.cluster.ingress import Reader, create_ingress
+from keepwarm.cluster.layout import Layout, gpu_share
+from keepwarm.cluster.link import Link
+from keepwarm.cluster.local_ray import local_ray
+from keepwarm.engine.params import cores
+from keepwarm.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 120
+
+
+def serve_cluster(layout: Layout, address: str | None, gpus: float | None) -> None:
+    with listen(layout.settings.http) as listener, contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        reader = Reader(layout.settings)
+        with _deployed(layout, address, gpus, listener.getsockname()[1]) as links:
+            server = _Server(reader, Fleet(links))
+            # uvicorn hands each signal on to the handler that it found, after it has shut down.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            signal.signal(signal.SIGINT, server.handle_exit)
+            server.run([listener])
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """To the Ray at `address`, or to a private one."""
+    with contextlib.nullcontext(address) if address else local_ray() as found:
+        import ray
+        from ray import serve
+
+        from keepwarm.cluster.deployments import QUIET
+
+        try:
+            ray.init(found, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise SetupError(f"cannot join Ray at {found}: {error}") from error
+        try:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
+            logging.getLogger("ray.serve").addFilter(lambda _: log.isEnabledFor(logging.DEBUG))
+            if not address:
+                serve.start(proxy_location="Disabled", logging_config=QUIET)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _deployed(layout: Layout, address: str | None, gpus: float | None, port: int) -> Iterator[list[Link]]:
+    log.info("starting %d replicas on %s", layout.replicas, f"Ray at {address}" if address else "a local Ray")
+    with connected(address):
+        import ray
+        from ray import serve
+
+        from keepwarm.cluster.deployments import ServeLink, replica_deployment
+
+        layout = _fit(layout if address else layout.sharing(cores()), gpus, ray.cluster_resources())
+        if address:
+            layout = replace(layout, cpus=layout.settings.engine.threads or 1)
+        elif layout.gpus * layout.replicas > ray.cluster_resources().get("GPU", 0):
+            raise SetupError(
+                f"--gpus-per-replica: this machine has too few GPUs for {layout.replicas} replicas"
+            )
+        # A second run at the same address replaces what a killed one left.
+        names = [f"keepwarm-{socket.gethostname()}-{port}-{index}" for index in range(layout.replicas)]
+        targets = [serve.RunTarget(replica_deployment(layout, i), name, None) for i, name in enumerate(names)]
+        try:
+            try:
+                handles = serve.run_many(targets)
+            except RuntimeError as error:
+                raise SetupError(f"a replica did not start: {_reason(str(error))}") from error
+            yield [ServeLink(handle) for handle in handles]
+        finally:
+            for name in names if address else ():
+                serve.delete(name)
+
+
+def _fit(layout: Layout, gpus: float | None, resources: dict[str, float]) -> Layout:
+    if gpus is None:
+        wanted = layout.settings.engine.gpu_layers != 0
+        gpus = gpu_share(resources.get("GPU", 0), layout.replicas) if wanted else 0
+    return replace(layout, gpus=gpus)
+
+
+def _reason(report: str) -> str:
+    """Ray reports a traceback, whose last line is ours if the failure was an expected one."""
+    ours = re.findall(r"keepwarm\.errors\.\w+: (.*)", report)
+    return str(ours[-1]) if ours else report
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, reader: Reader, fleet: Fleet) -> None:
+        super().__init__(configure(create_ingress(reader, fleet)))
+        self._name, self._fleet = reader.settings.alias or reader.settings.model.name, fleet
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._fleet.start()
+        ready = asyncio.create_task(self._fleet.wait_for_all())
+        while not ready.done() and not self.should_exit:
+            await asyncio.wait([ready], timeout=0.1)
+        await super().startup(sockets)
+        announce(self._name, sockets or ())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping: running requests have %d s to finish", DRAIN_SECONDS)
+        draining = asyncio.create_task(self._fleet.drain(DRAIN_SECONDS))
+        await super().shutdown(sockets)
+        draining.cancel()
+        # The cache on disk survives a kill, so an impatient Ctrl-C may cut its writing short.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        await asyncio.wait([asyncio.create_task(self._fleet.close())], timeout=_CLOSE_SECONDS)

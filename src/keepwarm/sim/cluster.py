@@ -1,0 +1,74 @@
+"""Several simulated servers behind the cluster's own router."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from keepwarm.cache.routing import Router, Ticket
+from keepwarm.cache.summary import Summary
+from keepwarm.settings import CacheSettings
+from keepwarm.sim.server import SimulatedServer, Tally
+from keepwarm.sim.sized import Engine
+from keepwarm.sim.trace import Arrival
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The rates, in tokens a second, only shape the queues that the router sees."""
+
+    count: int = 1
+    round_robin: bool = False
+    prefill_rate: float = 10_000  # of one replica, which takes its prompts in turn
+    reply_rate: float = 50  # of each request
+
+
+class SimulatedCluster:
+    """Each replica has the whole budget, as on a machine of its own."""
+
+    def __init__(self, engine: Engine, settings: CacheSettings, replicas: Replicas) -> None:
+        self.servers = [SimulatedServer(engine, settings) for _ in range(replicas.count)]
+        self._replicas, self._router = replicas, Router(replicas.count)
+        self._routed = replicas.count > 1 and not replicas.round_robin
+        self._summaries = [Summary(server.cache) for server in self.servers if self._routed]
+        self._free_at = [0.0] * replicas.count
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._turns, self._serials = itertools.cycle(self.servers), itertools.count()
+
+    @property
+    def tally(self) -> Tally:
+        tallies = [server.tally for server in self.servers]
+        return Tally(
+            sum(tally.requests for tally in tallies),
+            sum(tally.evaluated for tally in tallies),
+            sum((tally.restored for tally in tallies), Counter()),
+            sum(tally.prefilled for tally in tallies),
+        )
+
+    def serve(self, arrival: Arrival) -> None:
+        if arrival.query.speculative:  # a replica prefills its own conversations
+            max(self.servers, key=lambda server: server.cache.plan(arrival.query).matched).serve(arrival)
+        elif self._routed:
+            self._route(arrival)
+        else:
+            next(self._turns).serve(arrival)
+
+    def _route(self, arrival: Arrival) -> None:
+        while self._events and self._events[0][0] <= arrival.time:
+            heapq.heappop(self._events)[2]()
+        ticket = self._router.send(self._router.choose(arrival.query, range(len(self.servers))))
+        index = ticket.choice.replica
+        evaluated = len(arrival.query.prompt.tokens) - self.servers[index].serve(arrival).restored
+        prefilled = max(self._free_at[index], arrival.time) + evaluated / self._replicas.prefill_rate
+        self._free_at[index] = prefilled
+        self._at(prefilled, partial(self._router.prefilled, ticket))
+        self._at(prefilled + len(arrival.reply) / self._replicas.reply_rate, partial(self._end, ticket))
+
+    def _at(self, time: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (time, next(self._serials), event))
+
+    def _end(self, ticket: Ticket) -> None:
+        self._router.end(ticket)
+        self._router.learn(ticket.choice.replica, self._summaries[ticket.choice.replica].update(), settled=1)
