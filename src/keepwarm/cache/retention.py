@@ -24,12 +24,15 @@ class Visit:
 class Retention:
     def __init__(self, storage: Storage, protection: Protection, clock: Callable[[], float]) -> None:
         self._storage, self._protection, self._clock = storage, protection, clock
-        self._last = 0.0
+        # Uses must stay in order even if the clock was set back since the disk was written.
+        self._last = max((root.used for root in storage.tree.roots.values()), default=0.0)
 
     def visit(self, tip: Node, visit: Visit) -> None:
         prompt, reach = visit.prompt, min(visit.asked, tip.end)
         marks = {marker.position: marker.ttl for marker in prompt.markers if 0 < marker.position <= reach}
-        reused = [head for head in prompt.heads if 0 < head <= min(reach, visit.known)]
+        # A conversation's own turns earn its head nothing, or that would outlive it.
+        borrowed = 0 if visit.returning else min(reach, visit.known)
+        reused = [head for head in prompt.heads if 0 < head <= borrowed]
         ends = {position: node_at(tip, position) for position in (reach, *marks, *reused) if position}
         path = tip.path()
         self._touch(path, visit)
