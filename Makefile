@@ -7,7 +7,7 @@ MODEL ?= $(DEMO)
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 LLAMA_SOURCE := $(if $(KEEPWARM_LLAMA_SOURCE),,build/llama.cpp)
 
-.PHONY: serve test clients crash-loop lint format install engine
+.PHONY: benchmark serve test clients crash-loop lint format install engine
 
 serve: install
 ifeq ($(MODEL),$(DEMO))
@@ -30,6 +30,10 @@ clients: .venv/installed-dev $(LLAMA_SOURCE) build/clients/installed
 build/clients/installed: tests/clients/install.sh
 	tests/clients/install.sh $(@D)
 	@touch $@
+
+# Compares keepwarm with the llama-server binary at PEER. docs/performance.md has the method.
+benchmark: .venv/installed-dev $(LLAMA_SOURCE)
+	$(BIN)/python -m benchmarks.peer "$(PEER)" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""keepwarm against llama-server, on the same model, threads and engine commit."""
