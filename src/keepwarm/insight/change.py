@@ -53,8 +53,9 @@ def find_change(
     if not conversation or not fork.section:
         return fork.in_raw_prompt()
     spoken = any(section.role not in ("system", "tools") for section in fork.passed)
-    if fork.section.role == "tools" or not spoken:
-        return fork.in_head(conversation)
+    tools = fork.tool_change(conversation)
+    if tools or fork.section.role == "tools" or not spoken:
+        return fork.in_head(conversation, tools)
     return fork.in_history()
 
 
@@ -77,11 +78,10 @@ class _Fork:
             return None
         return self._change("clock" if clock else "edited")
 
-    def in_head(self, conversation: Conversation) -> Change | None:
+    def in_head(self, conversation: Conversation, tools: ToolChange | None) -> Change | None:
         """Many conversations share a head, so the earlier prompt may be another's: the head alone decides."""
         end = next(section.start for section in self.coming if section.role not in ("system", "tools"))
         rest = end - self.position
-        tools = self._tools(conversation)
         clock = self.excerpt.clock()
         same_head = rest >= _SUBSTANTIAL and overlap(self.earlier[:rest], self.later).share >= _MOST
         # Two sets of tools, or two short prompts, have little in common but the template's own text.
@@ -131,20 +131,21 @@ class _Fork:
         kept = self.position - self.section.start
         return turns > (self.section.role == "assistant") or kept >= max(WINDOW, len(self.earlier))
 
-    def _tools(self, conversation: Conversation) -> ToolChange | None:
-        if not self.section or self.section.role != "tools":
+    def tool_change(self, conversation: Conversation) -> ToolChange | None:
+        """When the last tool is taken away, the prompts may part just where the next section starts."""
+        at_start = self.section and self.section.start == self.position
+        nearby = self.passed[-2:] if at_start else self.passed[-1:]
+        if not (section := next((section for section in nearby if section.role == "tools"), None)):
             return None
-        start = max(self.section.start - _LEAD_TOKENS, 0)
-        if self.section_end - start > _TOOL_TOKENS:
+        start = max(section.start - _LEAD_TOKENS, 0)
+        end = self.section_end if section is self.section else self.position
+        if end - start > _TOOL_TOKENS:
             return None
         earlier = self.earlier[:_TOOL_TOKENS]
         earlier = earlier[: earlier.index(self.turn_marker)] if self.turn_marker in earlier else earlier
-        shared, decode = (
-            self.vocabulary.decode(self.prompt.tokens[start : self.position]),
-            self.vocabulary.decode,
-        )
-        now = shared + decode(self.prompt.tokens[self.position : self.section_end])
-        return compare_tools(shared + decode(earlier), now, [tool.name for tool in conversation.tools])
+        tokens, decode = self.prompt.tokens, self.vocabulary.decode
+        shared, names = decode(tokens[start : self.position]), [tool.name for tool in conversation.tools]
+        return compare_tools(shared + decode(earlier), shared + decode(tokens[self.position : end]), names)
 
     def _change(self, kind: Kind, least: int = 0, tool: str | None = None) -> Change:
         reach = max(least, self.position + self.overlap.reach, self.section_end if self.section else 0)

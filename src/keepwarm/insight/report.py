@@ -12,14 +12,14 @@ from keepwarm.runtime.service import Service
 Json: TypeAlias = dict[str, Any]
 
 _STEADY_TOOLS = "Send the same tools with every request."
-_CHANGES: dict[Kind, tuple[str, str | None]] = {
+_CHANGES: dict[Kind, tuple[str, str]] = {
     "clock": (
         "A date or time changed in {place}.",
         "Move it to the newest message, or leave it as it was for the whole conversation.",
     ),
     "template_date": ("The date that the chat template prints has changed.", "Fix it with --template-date."),
     "tools_reordered": (
-        "The tools, or their schemas' keys, came in another order, from {place} on.",
+        "The order of the tools, or of a schema's keys, changed at {place}.",
         "Start the server with --sort-tools.",
     ),
     "tool_added": ("The list of tools gained {place}.", _STEADY_TOOLS),
@@ -35,7 +35,7 @@ _CHANGES: dict[Kind, tuple[str, str | None]] = {
     ),
     "edited": ("The text of {place} changed.", "Put what changes after what stays the same."),
 }
-_CAUSES: dict[Cause, tuple[str, str | None]] = {
+_CAUSES: dict[Cause, tuple[str, str]] = {
     "evicted": (
         "This prefix had been evaluated before, and was evicted.",
         "Raise --cache-ram or --cache-disk.",

@@ -24,19 +24,24 @@ def outline(storage: Storage, chosen: Callable[[str], bool]) -> Json:
     order = count()
 
     def offer(nodes: Iterable[Node], parent: Json | None) -> None:
-        for node in heapq.nlargest(MAX_BRANCHES, islice(nodes, _SIBLINGS), key=lambda node: node.used):
+        siblings = list(islice(nodes, _SIBLINGS))
+        if parent and (branches := [node for node in siblings if not _is_stub(node)]):
+            parent["hidden"] -= len(siblings) - len(branches)
+            siblings = branches
+        for node in heapq.nlargest(MAX_BRANCHES, siblings, key=lambda node: node.used):
             heapq.heappush(waiting, (-node.used, -next(order), node, parent))
 
     offer((node for root in reversed(roots) for node in reversed(root.children.values())), None)
     branches, budget = 0, _MAX_NODES
     while waiting and branches < MAX_BRANCHES and len(spans) < MAX_SPANS and budget > 0:
         _, _, first, parent = heapq.heappop(waiting)
-        last, look = first, _look(first, storage)
+        last, look, text = first, _look(first, storage), first.tokens[:_TEXT_TOKENS]
         while len(last.children) == 1 and not last.checkpoint and budget > 0:
             if _look(child := next(iter(last.children.values())), storage) != look:
                 break
             last, budget = child, budget - 1
-        spans.append(span := _span(len(spans), parent, first, last, storage) | look)
+            text += child.tokens[: _TEXT_TOKENS - len(text)]
+        spans.append(span := _span(len(spans), parent, first, last, storage) | look | {"text": text})
         if parent:
             parent["hidden"] -= 1
         offer(reversed(last.children.values()), span)
@@ -60,8 +65,12 @@ def _span(index: int, parent: Json | None, first: Node, last: Node, storage: Sto
         "checkpoint": _tiers(last.checkpoint, storage),
         "used": round(first.used, 3),
         "hidden": len(last.children),
-        "text": first.tokens[:_TEXT_TOKENS],
     }
+
+
+def _is_stub(node: Node) -> bool:
+    """Most turns leave one: an opener and a few words that the next turn spelled differently."""
+    return not node.asked_for and not node.children and len(node.tokens) < _TEXT_TOKENS
 
 
 def _look(node: Node, storage: Storage) -> Json:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_PINS = 256
 _CHECK_SECONDS = 3.0
+_MAX_REBUILDS, _REBUILD_SECONDS = 3, 3600.0  # or pins that displace each other would take turns for ever
 
 State = Literal["warm", "rebuilding", "failed"]
 
@@ -40,6 +42,7 @@ class Pins:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._pins: dict[str, Pinned] = {}
+        self._rebuilt: dict[str, list[float]] = {}
         self._building = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -69,6 +72,7 @@ class Pins:
     async def remove(self, pin: Pin) -> None:
         """Its state stays, as any other prompt's does."""
         self._pins.pop(pin.id, None)
+        self._rebuilt.pop(pin.id, None)
         if store := self._service.store:
             store.delete_pin(pin.id)
         await self._detach(pin)
@@ -93,7 +97,7 @@ class Pins:
             log.info("rebuilding pin %s from its tokens", pin.id)
             self._pins[pin.id] = Pinned(pin, "rebuilding")
             try:
-                await self._build(pin)
+                await self._rebuild(pin)
             except InvalidRequest as error:
                 log.warning("pin %s cannot be rebuilt: %s", pin.id, error)
                 state = "failed"
@@ -103,6 +107,16 @@ class Pins:
             self._pins[pin.id] = Pinned(pin, state)
         else:
             await self._detach(pin)
+
+    async def _rebuild(self, pin: Pin) -> None:
+        recent = [
+            when for when in self._rebuilt.get(pin.id, ()) if when > time.monotonic() - _REBUILD_SECONDS
+        ]
+        if len(recent) >= _MAX_REBUILDS:
+            await self._detach(pin)
+            raise InvalidRequest("its state keeps getting lost: check the disk and the cache's budgets")
+        await self._build(pin)
+        self._rebuilt[pin.id] = [*recent, time.monotonic()]
 
     async def _build(self, pin: Pin) -> None:
         if self._service.settings.cache.ram == 0:

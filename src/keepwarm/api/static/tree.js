@@ -2,6 +2,7 @@
 
 const TREE_HEIGHT = 260;
 const LABEL_PIXELS = 70;
+const TEMPLATE_LEAD = /^(?:[\s>]|<\|\w+\|>|<\/?think>|(?:system|user|assistant)\n)+/; // says nothing in a label
 
 // Gives each span its `row` and its count of `rows`. Returns the rows in all.
 function layOut(spans) {
@@ -46,7 +47,9 @@ function showTree({ spans, hidden }) {
     const share = (span.end - span.start) / longest;
     const flags = ["branch", "pinned", "speculative"].filter((flag) => span[flag]);
     const block = element("div", ["span", span.tiers[0], ...flags].join(" "));
-    if (share * width > LABEL_PIXELS && span.rows * height >= 15) block.append(element("span", "", oneLine(span.text)));
+    if (share * width > LABEL_PIXELS && span.rows * height >= 15) {
+      block.append(element("span", "", oneLine(span.text.replace(TEMPLATE_LEAD, ""))));
+    }
     block.onpointerenter = () => (caption.textContent = describeSpan(span));
     return styled(block, {
       left: percent(span.start / longest), width: percent(share),
