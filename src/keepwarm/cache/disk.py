@@ -1,5 +1,6 @@
 """The disk tier: which blobs the store holds, and the writes that are under way."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,13 +8,13 @@ from concurrent.futures import Future
 from keepwarm.cache.node import Blob, Node, Rank
 from keepwarm.cache.tier import Tier
 from keepwarm.cache.tree import Tree, node_at
-from keepwarm.prompt import as_tokens
 from keepwarm.store.record import Record, Store, record_key
 
 FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
 
 # A record's traits are its node's standing, and these bits.
 _STANDING, _SUPERSEDED, _SPARE = 7, 8, 16
+_STANDINGS = [min(rank, Rank.PROVEN) for rank in Rank]
 
 
 class Disk:
@@ -75,28 +76,36 @@ class Disk:
     def load(self, tree: Tree) -> list[Node]:
         """Grow the tree from the store's records. Returns the node where each one ends."""
         tips: dict[bytes, Node] = {}
-        loaded: list[tuple[Blob, Record]] = []
-        for record in self.store.records():
-            above = tips.get(record.parent) if record.parent else tree.root(record.namespace)
-            if not above or record.start > above.end:
+        charges: dict[Blob, int] = {}
+        records = deque(self.store.records())
+        while records:
+            record = records.popleft()  # the next one's tokens can then reuse its memory
+            key, parent_key, namespace, start, ids, size, used, traits = record
+            above = tips.get(parent_key) if parent_key else tree.root(namespace)
+            if not above or start > above.end:
                 continue
-            if above.end != record.start:
-                above = node_at(above, record.start)
-            tokens = as_tokens()
-            tokens.frombytes(record.tokens)
-            nodes = tree.insert(above, tokens) if tokens else [above]
-            tips[record.key] = nodes[-1]
-            blob = Blob([], record.start, record.start + len(tokens), record.size)
-            if _attach(blob, nodes, record):
-                loaded.append((blob, record))
+            if above.end != start:
+                above = node_at(above, start)
+            tokens = array("i", ids)
+            blob = Blob([], start, start + len(tokens), size)
+            if tokens and tokens[0] not in above.children:  # the usual case, made quick
+                node = tips[key] = above.children[tokens[0]] = Node(above, tokens, above.namespace)
+                node.rows, node.used, node.standing = blob, used, _STANDINGS[traits & _STANDING]
+                blob.nodes.append(node)
+            else:
+                nodes = tree.insert(above, tokens) if tokens else [above]
+                tips[key] = nodes[-1]
+                if not _attach(blob, nodes, record):
+                    continue
+            blob.key, self._by_key[key] = key, blob
+            charges[blob] = self.store.footprint(size, len(tokens))
         for node in reversed(tree.nodes()):
-            if parent := node.parent:
-                parent.used, parent.standing = (
-                    max(parent.used, node.used),
-                    max(parent.standing, node.standing),
-                )
-        for blob, record in loaded:
-            self._register(blob, record)
+            if (parent := node.parent) and parent.used < node.used:
+                parent.used = node.used
+            if parent and parent.standing < node.standing:
+                parent.standing = node.standing
+        for blob, charge in charges.items():
+            self.tier.add(blob, charge)
         return list(tips.values())
 
     def shrink(self) -> None:
@@ -122,14 +131,11 @@ class Disk:
         record = Record(
             key, parent, above.namespace, above.end, tokens, blob.size, blob.age[0], _traits(blob)
         )
-        self._register(blob, record)
+        blob.key, self._by_key[key] = key, blob
+        self.tier.add(blob, charge)
         self.writing[blob] = self.store.write(record, blob.state)
         self._order.append(blob)
         return True
-
-    def _register(self, blob: Blob, record: Record) -> None:
-        blob.key, self._by_key[record.key] = record.key, blob
-        self.tier.add(blob, self.store.footprint(record.size, len(record.tokens) // 4))
 
 
 def _above(blob: Blob) -> Node:
@@ -159,7 +165,7 @@ def _attach(blob: Blob, nodes: list[Node], record: Record) -> bool:
             blob.nodes = [node for node in nodes if not node.rows]
         for node in blob.nodes:
             node.rows = blob
-    standing = Rank(min(record.traits & _STANDING, Rank.PROVEN))
+    standing = _STANDINGS[record.traits & _STANDING]
     for node in blob.nodes:
         node.used, node.standing = max(node.used, record.used), max(node.standing, standing)
     return bool(blob.nodes)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from keepwarm.cache.node import Node
 from keepwarm.cache.storage import Storage
 
-HEAD_SECONDS = 3600.0
+REUSE_SECONDS = 300.0  # what a head earns each time that another conversation starts with it,
+HEAD_SECONDS = 3600.0  # up to this much
 _SWEEP_SECONDS = 5.0
 
 
@@ -31,6 +32,10 @@ class Protection:
         self._guard(node, 1)
         while self._limit is not None and len(self.grants) > self._limit:
             self.revoke(next(iter(self.grants)))
+
+    def reward(self, head: Node) -> None:
+        left = max(self.grants[head].expires - self._clock(), 0) if head.protected else 0
+        self.protect(head, min(left + REUSE_SECONDS, HEAD_SECONDS), marker=False)
 
     def is_marker(self, node: Node) -> bool:
         return node.protected and self.grants[node].marker

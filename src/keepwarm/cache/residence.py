@@ -1,6 +1,7 @@
 """What the engine's slots hold, and copying it out before it is lost."""
 
 import logging
+from collections.abc import Iterator
 
 from keepwarm.cache.node import Blob, Node, Rank
 from keepwarm.cache.sequences import Sequences
@@ -68,9 +69,9 @@ class Residence:
         held = self._storage.hold(
             [kept for node in path if (kept := node.checkpoint) and not kept.superseded]
         )
-        saved = bool(run) and self._save_rows(slot, run)
+        saved = bool(run) and self._save_rows(slot, run, displacing)
         self._storage.release(held)
-        saved = saved or (bool(run) and displacing and self._save_rows(slot, run))
+        saved = saved or (bool(run) and displacing and self._save_rows(slot, run, displacing))
         slot.saved = run[-1].end if saved else slot.node.end
         return saved
 
@@ -80,12 +81,30 @@ class Residence:
         if not node or node.checkpoint:
             return node.checkpoint if node else None
         blob = Blob([node], node.end, node.end, self._sequences.checkpoint_size(slot.id))
-        if self._storage.make_room(blob) or (essential and self._insist(blob, source)):
+        if self._make_room(blob, self.slots) or (essential and self._insist(blob, source)):
             try:
                 self._storage.add(blob, self._sequences.checkpoint(slot.id))
             except EngineFailure as error:
                 log.warning("a checkpoint was not kept: %s", error)
         return node.checkpoint
+
+    def _make_room(self, blob: Blob, staying: list[Slot]) -> bool:
+        """Before RAM loses anything of worth, it gives up its copies of rows that these slots hold."""
+        storage = self._storage
+        if not storage.is_backed and storage.could_hold(blob) and not storage.ram.is_crowded(blob):
+            copies = self._copies(staying, keep=set() if blob.is_checkpoint else set(blob.nodes[0].path()))
+            while not storage.make_room(blob, Rank.SPECULATIVE) and (copy := next(copies, None)):
+                storage.evict(copy)
+        return storage.make_room(blob)
+
+    def _copies(self, slots: list[Slot], keep: set[Node]) -> Iterator[Blob]:
+        for slot in slots:
+            for node in reversed(slot.node.path() if slot.node else []):
+                rows = node.rows
+                if node in keep or (rows and rows.worth >= Rank.PROTECTED):
+                    break
+                if rows and rows in self._storage.ram and rows.nodes[-1] is node and not rows.holds:
+                    yield rows
 
     def _insist(self, blob: Blob, source: Blob | None) -> bool:
         """Give up what a conversation misses least, so that its restore point keeps moving."""
@@ -133,13 +152,18 @@ class Residence:
                 break
         return run
 
-    def _save_rows(self, slot: Slot, run: list[Node]) -> bool:
+    def _save_rows(self, slot: Slot, run: list[Node], displacing: bool) -> bool:
         sequences, start, end = self._sequences, run[0].start, run[-1].end
         try:
             blob = Blob(
                 run, start, end, sequences.rows_size(slot.id, start, end) if sequences.has_rows else 0
             )
-            if not self._storage.make_room(blob):
+            if displacing or self._storage.is_backed or blob.worth >= Rank.PROTECTED:
+                found = self._make_room(blob, [other for other in self.slots if other is not slot])
+            else:
+                # Rows that the engine keeps can wait: the next request will show what must not go for them.
+                found = self._storage.make_room(blob, Rank.SPECULATIVE)
+            if not found:
                 return False
             self._storage.add(blob, sequences.rows(slot.id, start, end) if sequences.has_rows else b"")
         except EngineFailure as error:

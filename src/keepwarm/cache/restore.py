@@ -88,9 +88,11 @@ class Restorer:
         lease.slot.live = not self._sequences.has_checkpoints or not lease.position
 
     def _read_ahead(self, lease: Lease) -> None:
+        if not self._storage.disk:
+            return
         ahead = sum(blob.size for blob in lease.reads)
         for blob, _, _ in lease.loads:
-            if blob.state is None and blob.key and blob not in lease.reads and self._storage.disk:
+            if blob.state is None and blob.key and blob not in lease.reads:
                 if lease.reads and ahead + blob.size > _READ_AHEAD:
                     return
                 lease.reads[blob] = read = self._storage.disk.store.read(blob.key)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keepwarm.cache.node import Blob, Node, Rank
-from keepwarm.cache.protection import HEAD_SECONDS, Protection
+from keepwarm.cache.protection import Protection
 from keepwarm.cache.storage import Storage
 from keepwarm.cache.tree import node_at
 from keepwarm.prompt import Prompt
@@ -19,6 +19,7 @@ class Visit:
     asked: int  # tokens that a client asked for; the rest are speculation
     known: int  # tokens that an earlier request began with too
     returning: bool  # whether it goes on from an earlier request's whole prompt
+    rewarded: set[int] = field(default_factory=set)  # heads: one request makes several visits
 
 
 class Retention:
@@ -30,9 +31,11 @@ class Retention:
     def visit(self, tip: Node, visit: Visit) -> None:
         prompt, reach = visit.prompt, min(visit.asked, tip.end)
         marks = {marker.position: marker.ttl for marker in prompt.markers if 0 < marker.position <= reach}
-        # A conversation's own turns earn its head nothing, or that would outlive it.
-        borrowed = 0 if visit.returning else min(reach, visit.known)
-        reused = [head for head in prompt.heads if 0 < head <= borrowed]
+        # Only a new chat, which is mostly its head, earns that anything: an old one's would outlive it.
+        is_new = not visit.returning and 2 * max(prompt.heads, default=0) >= prompt.opener
+        borrowed = min(reach, visit.known) if is_new else 0
+        reused = [head for head in prompt.heads if 0 < head <= borrowed and head not in visit.rewarded]
+        visit.rewarded.update(reused)
         ends = {position: node_at(tip, position) for position in (reach, *marks, *reused) if position}
         path = tip.path()
         self._touch(path, visit)
@@ -47,7 +50,7 @@ class Retention:
         for position in sorted(marks, reverse=True):
             self._protection.protect(ends[position], marks[position], marker=True)
         for position in reversed(reused):
-            self._protection.protect(ends[position], HEAD_SECONDS, marker=False)
+            self._protection.reward(ends[position])
 
     def _touch(self, path: list[Node], visit: Visit) -> None:
         now = self._last = max(self._clock(), math.nextafter(self._last, math.inf))
