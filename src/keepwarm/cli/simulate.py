@@ -47,6 +47,7 @@ def register(subparsers: Any) -> None:
     add("--token-size SIZE", _bytes, "bytes of rows for each token; 0 for a recurrent model")
     add("--checkpoint-size SIZE", _bytes, "bytes in a checkpoint; 0 for a dense model")
     add("-np --parallel N", v.integer(1, 255), "sequences that stay in the engine (default: 1)")
+    add("-c --ctx-size N", v.integer(1), "tokens that they may hold together (default: no limit)")
     group = parser.add_argument_group("workload, for published traces")
     add("--lanes N", v.integer(1, 2**16), "conversations under way at once (default: 4)")
     add("--max-gap SECONDS", v.number(0), "shorten longer pauses to this")

@@ -69,7 +69,8 @@ def _engine(arguments: Namespace, header: Header | None) -> Engine:
         if arguments.cache_ram != [None] or arguments.cache_disk:
             raise SetupError("say what state weighs: -m MODEL.gguf, or --token-size and --checkpoint-size")
         sizes = Sizes(1)  # with no limit, it only matters that the model is dense
-    return replace(engine, sizes=sizes, slots=arguments.parallel or engine.slots)
+    slots, cells = arguments.parallel or engine.slots, arguments.ctx_size or engine.cells
+    return replace(engine, sizes=sizes, slots=slots, cells=cells)
 
 
 def _replicas(arguments: Namespace) -> Replicas:
