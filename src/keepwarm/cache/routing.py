@@ -16,7 +16,7 @@ from keepwarm.cache.placement import landmarks
 from keepwarm.cache.plan import Query
 from keepwarm.cache.summary import Changes, Marks, at_grain, prefix_marks
 
-MISS_WEIGHT = 2  # a token that is evaluated again delays its own request, and those that come after
+MISS_WEIGHT = 8  # against a queued token: a miss adds work, which also delays all who come after
 REQUEST_TOKENS = 256  # how much a request in progress weighs, apart from its prefill
 OPENINGS_RATIO, OPENINGS_SLACK = 1.25, 3  # how far a replica may lead the one with the fewest
 POPULAR_STARTS = 3  # a prefix that this many requests started from belongs to no one conversation
@@ -93,6 +93,8 @@ class Router:
         standing.last_sent = next(self._serials)
         self._holders.add(choice.replica, choice.promised)
         self._starts[choice.start] += 1
+        if self._starts[choice.start] == POPULAR_STARTS and not choice.opens:
+            standing.openings += POPULAR_STARTS  # as those requests turn out to have been
         self._age()
         return Ticket(choice, choice.missing)
 

@@ -64,11 +64,15 @@ class SimulatedCluster:
         prefilled = max(self._free_at[index], arrival.time) + evaluated / self._replicas.prefill_rate
         self._free_at[index] = prefilled
         self._at(prefilled, partial(self._router.prefilled, ticket))
-        self._at(prefilled + len(arrival.reply) / self._replicas.reply_rate, partial(self._end, ticket))
+        replied = prefilled + len(arrival.reply) / self._replicas.reply_rate
+        end = max(replied, arrival.time + arrival.seconds)
+        self._at(end, partial(self._end, ticket, end))
 
     def _at(self, time: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time, next(self._serials), event))
 
-    def _end(self, ticket: Ticket) -> None:
+    def _end(self, ticket: Ticket, time: float) -> None:
+        index = ticket.choice.replica
+        self.servers[index].catch_up(time)
         self._router.end(ticket)
-        self._router.learn(ticket.choice.replica, self._summaries[ticket.choice.replica].update(), settled=1)
+        self._router.learn(index, self._summaries[index].update(), settled=1)

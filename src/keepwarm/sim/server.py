@@ -62,6 +62,13 @@ class SimulatedServer:
         self._count(lease)
         return lease.outcome
 
+    def catch_up(self, time: float) -> None:
+        """End the requests that are over by then."""
+        for lease, earlier in list(self.running.items()):
+            if (end := earlier.time + earlier.seconds) <= time:
+                self._now = max(self._now, end)
+                self._end(lease)
+
     def _wait_for(self, arrival: Arrival) -> None:
         """End what is over by then, and whatever must end to make room; then rest."""
         cache, query = self.cache, arrival.query
