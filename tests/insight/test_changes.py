@@ -1,15 +1,19 @@
 """Which change a second prompt is taken for, under templates of several families."""
 
+import contextlib
 import datetime
 import functools
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from keepwarm.cache.outcome import Outcome
 from keepwarm.chat.conversation import Conversation, Message, Tool, ToolCall
 from keepwarm.chat.renderer import Renderer
+from keepwarm.errors import InvalidRequest
 from keepwarm.insight.change import find_change
 from keepwarm.prompt import Prompt, common_prefix
 from keepwarm.settings import ChatSettings
@@ -96,6 +100,13 @@ def test_an_edit_names_its_message(compare, index):
     change = compare(was, rewritten(was, index, f"{text[:150]}Zebra{text[150:]}"))
     assert (change.kind, change.section.index) == ("edited", index)
     assert change.excerpt.after.startswith("Zebra") and change.excerpt.before.startswith(text[150:160])
+
+
+def test_a_new_task_in_the_same_wrapper_is_new_but_a_touched_up_one_is_not(compare):
+    task, wrapper, start = words(30), words(600), chat(0)
+    was = rewritten(start, 1, f"{task}\n{wrapper}")
+    assert compare(was, rewritten(start, 1, f"{words(30)}\n{wrapper}")) is None
+    assert compare(was, rewritten(start, 1, f"{task}, please\n{wrapper}")).kind == "edited"
 
 
 def test_an_edit_that_takes_back_the_later_turns(compare):
@@ -204,3 +215,25 @@ def test_raw_prompts(family):
     assert kind(f"Time: 10:01\n{text}", f"Time: 10:02\n{text}") == "clock"
     assert kind(f"Name: Ann\n{text}", f"Name: Bob\n{text}") == "edited"
     assert kind(f"{text} {words(60)}", f"{text} {words(60)}") is None
+
+
+_TEXTS = st.sampled_from(["", " ", "10:41", "10:42 é🙂", "<think>", "<|im_start|>", "a" * 300, words(60)])
+_MESSAGES = st.builds(Message, st.sampled_from(["user", "assistant", "tool"]), _TEXTS, _TEXTS)
+_TOOLS = st.builds(Tool, st.sampled_from(["read", "a b", "(", "é", "name", " "]), _TEXTS)
+_CHATS = st.builds(
+    lambda system, rest, tools: Conversation(
+        (Message("system", system), Message("user", "Hi"), *rest), tools
+    ),
+    _TEXTS,
+    st.lists(_MESSAGES, max_size=4),
+    st.lists(_TOOLS, max_size=3).map(tuple),
+)
+
+
+@settings(max_examples=40)
+@given(_CHATS, _CHATS)
+def test_any_two_conversations_can_be_compared(compare, was, other):
+    for now in (other, replace(was, tools=other.tools), spliced(was, 2, 3, *other.messages[2:3])):
+        with contextlib.suppress(InvalidRequest):  # the template refuses it
+            change = compare(was, now)
+            assert not change or change.reach >= change.position

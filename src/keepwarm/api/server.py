@@ -60,7 +60,8 @@ class _Server(uvicorn.Server):
         if not pinning.cancel():
             pinning.result()
         await super().startup(sockets)
-        announce(self._service.name, sockets or ())
+        if not self.should_exit:
+            announce(self._service.name, sockets or ())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping: running requests have %d s to finish", DRAIN_SECONDS)

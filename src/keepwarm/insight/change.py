@@ -28,7 +28,7 @@ Kind = Literal[
     "edited",
 ]
 
-_MOST, _NEARLY_ALL = 0.5, 0.85
+_MOST = 0.5
 _SUBSTANTIAL = 4 * WINDOW  # tokens; a template's own text is shorter
 _TOOL_TOKENS = 32768  # the most that is read of a list of tools
 _LEAD_TOKENS = 16
@@ -119,11 +119,12 @@ class _Fork:
         return self._change("clock" if self.excerpt.clock() else "edited")
 
     def _in_first_message(self) -> Change | None:
-        """A new chat, unless it is all but the same text again."""
+        """A new chat, unless only a few words were replaced: agents wrap each task in one long text."""
         if self.excerpt.clock() and self.overlap.share >= _MOST:
             return self._change("clock")
-        same = self.overlap.share >= _NEARLY_ALL and len(self.earlier) >= _SUBSTANTIAL
-        return self._change("edited") if same else None
+        _, reach, ending = self.overlap
+        replaced = min(len(self.earlier), reach) - ending
+        return self._change("edited") if ending >= _SUBSTANTIAL and replaced <= WINDOW else None
 
     def _rewrites(self, turns: int) -> bool:
         """Whether it takes back turns, or keeps most of a last message. Otherwise it is another branch."""
