@@ -89,7 +89,7 @@ def test_a_template_that_notices_flags_loses_boundaries_and_keeps_its_tokens(cha
 
 def test_anticipating_a_tool_result(renderer, chatml_vocabulary):
     reply = call(reasoning="Let me look")
-    guess = renderer.anticipate(chat(system("Orders"), user("Go"), tools=TOOLS), reply)
+    guess, _ = renderer.anticipate(chat(system("Orders"), user("Go"), tools=TOOLS), reply)
     real = renderer.render(chat(system("Orders"), user("Go"), reply, result("Found"), tools=TOOLS)).prompt
     assert guess.tokens == real.tokens[: guess.opener]
     assert chatml_vocabulary.decode(guess.tokens).endswith("</tool_call><|im_end|>\n<|im_start|>user\n")
@@ -98,26 +98,25 @@ def test_anticipating_a_tool_result(renderer, chatml_vocabulary):
 
 def test_anticipating_a_user_message_rewrites_the_tool_loop(renderer, chatml_vocabulary):
     loop = (user("Go"), call(reasoning="Let me look"), result("Found"))
-    text = chatml_vocabulary.decode(
-        renderer.anticipate(chat(*loop), assistant("Done", reasoning="So")).tokens
-    )
+    (guess,) = renderer.anticipate(chat(*loop), assistant("Done", reasoning="So"))
+    text = chatml_vocabulary.decode(guess.tokens)
     assert "Let me look" not in text and text.endswith("Done<|im_end|>\n<|im_start|>user")
 
 
 @pytest.mark.parametrize("earlier", ["", "Earlier thought"])
 def test_anticipation_follows_whether_the_client_returns_reasoning(renderer, chatml_vocabulary, earlier):
     loop = chat(user("Go"), call(reasoning=earlier), result("Found"), tools=TOOLS)
-    guess = renderer.anticipate(loop, call(reasoning="New thought"))
+    (guess,) = renderer.anticipate(loop, call(reasoning="New thought"))
     assert ("New thought" in chatml_vocabulary.decode(guess.tokens)) == bool(earlier)
 
 
 def test_anticipation_allows_for_results_in_any_order(published):
     renderer = published("Mistral-Small-3.2-24B-Instruct-2506")
     reply = assistant("", tool_calls=(ToolCall("read", "{}", "a"), ToolCall("write", "{}", "b")))
-    guess = renderer.anticipate(chat(user("Go"), tools=TOOLS), reply)
+    (guess,) = renderer.anticipate(chat(user("Go"), tools=TOOLS), reply)
     real = renderer.render(chat(user("Go"), reply, result("2", "b"), result("1", "a"), tools=TOOLS)).prompt
     assert shared(guess, real) == len(guess.tokens)
 
 
 def test_nothing_is_anticipated_after_a_continued_message(renderer):
-    assert renderer.anticipate(chat(user("Go"), assistant("Once")), assistant(" upon")) is None
+    assert renderer.anticipate(chat(user("Go"), assistant("Once")), assistant(" upon")) == []

@@ -138,8 +138,7 @@ def test_marks_change_no_token(check_all):
 def test_anticipation_is_a_prefix_of_what_comes(check_all, wide_vocabulary):
     def check(renderer):
         for end, coming in ((2, result), (4, user), (6, result)):
-            guess = renderer.anticipate(chat(*HISTORY[:end], tools=TOOLS), HISTORY[end])
-            assert guess is not None
+            guess, *_ = renderer.anticipate(chat(*HISTORY[:end], tools=TOOLS), HISTORY[end])
             for text in ("at last", "\n\n> 1", '"x"'):
                 real = renderer.render(chat(*HISTORY[: end + 1], coming(text), tools=TOOLS)).prompt
                 assert shared(guess, real) == guess.opener == len(guess.tokens)

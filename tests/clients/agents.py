@@ -1,4 +1,7 @@
-"""How each client is set up and started, and how its tools are spelled. docs/clients.md has the same set-ups."""
+"""How each client is set up and started, and how its tools are spelled.
+
+Some arguments are out of their schema's order on purpose: a client may sort them.
+"""
 
 import json
 import platform
@@ -25,6 +28,13 @@ class Agent:
     resume: list[str | Path]
     shell: Callable[[str], tuple[str, dict]]  # a command, as a call to one of its tools
     write: Callable[[str, str], tuple[str, dict]]  # likewise, a file's path and text
+    edit: Callable[[str, str, str], tuple[str, dict]]  # a path, the old text and the new
+    speciality: tuple[str, dict]  # a call of a kind that only this client has
+    outcome: str  # a part of that call's result
+
+    @property
+    def key(self):
+        return f"{self.name.split()[0].lower()}-{self.protocol}"
 
     @property
     def version(self):
@@ -64,6 +74,9 @@ env_key = "KEEPWARM_KEY"
         [*command, "resume", "--last"],
         shell=lambda line: ("exec_command", {"yield_time_ms": 20000, "login": False, "cmd": line}),
         write=lambda path, text: ("exec_command", {"cmd": f"cat > {path} <<'END'\n{text}END"}),
+        edit=lambda path, old, new: ("exec_command", {"cmd": f"sed -i 's/{old}/{new}/' {path}"}),
+        speciality=("goals__get_goal", {}),  # a tool in a namespace
+        outcome='"goal"',
     )
 
 
@@ -72,15 +85,16 @@ def claude_code(url):
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_AUTH_TOKEN": "unused",
         "ANTHROPIC_MODEL": "local",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     command = [
         PACKAGES / f"@anthropic-ai/claude-code-linux-{CPU}/claude",
-        "--allowedTools=Bash,Write",
+        "--allowedTools=Bash,Write,Edit",
         "--print",
     ]
     return Agent(
-        "Claude",
+        "Claude Code",
         "@anthropic-ai/claude-code",
         "messages",
         {},
@@ -89,6 +103,9 @@ def claude_code(url):
         [*command, "--continue"],
         shell=lambda line: ("Bash", {"timeout": 20000, "description": "Look at the files", "command": line}),
         write=lambda path, text: ("Write", {"content": text, "file_path": path}),
+        edit=lambda path, old, new: ("Edit", {"file_path": path, "old_string": old, "new_string": new}),
+        speciality=("ToolSearch", {"query": "select:NotebookEdit"}),  # loads a deferred tool
+        outcome="notebook_path",
     )
 
 
@@ -113,6 +130,9 @@ def opencode(url, protocol):
         [*command, "--continue"],
         shell=lambda line: ("bash", {"timeout": 20000, "description": "Look at the files", "command": line}),
         write=lambda path, text: ("write", {"content": text, "filePath": path}),
+        edit=lambda path, old, new: ("edit", {"filePath": path, "oldString": old, "newString": new}),
+        speciality=("todowrite", {"todos": [{"status": "pending", "priority": "low", "content": "Rest"}]}),
+        outcome="Rest",
     )
 
 
@@ -135,6 +155,9 @@ def pi(url, protocol):
         [*command, "--continue", "--print"],
         shell=lambda line: ("bash", {"timeout": 20, "command": line}),
         write=lambda path, text: ("write", {"content": text, "path": path}),
+        edit=lambda path, old, new: ("edit", {"path": path, "edits": [{"newText": new, "oldText": old}]}),
+        speciality=("read", {"limit": 1, "path": "staff.txt"}),
+        outcome="one waiter",
     )
 
 

@@ -1,5 +1,6 @@
 """The fewest tokens that a call could evaluate. It reads the request itself, without the server's help."""
 
+import json
 from itertools import takewhile
 
 # What Qwen3.5's template puts around one result, and before the reply. A user's message has less.
@@ -11,7 +12,8 @@ _FROM_MODEL = ("reasoning", "function_call", "custom_tool_call")
 def news(body):
     """The text of each result and message that follows the model's last reply."""
     entries = reversed(body.get("messages") or body["input"])
-    return [text for entry in reversed(list(takewhile(_is_from_client, entries))) for text in _texts(entry)]
+    fresh = reversed(list(takewhile(_is_from_client, entries)))
+    return [text for entry in fresh for text in _texts(entry, body["tools"])]
 
 
 def sizes(server, texts):
@@ -28,10 +30,18 @@ def _is_from_client(entry):
     return entry.get("role") != "assistant" and entry.get("type") not in _FROM_MODEL
 
 
-def _texts(entry):
+def _texts(entry, tools):
     content = entry.get("content", entry.get("output", ""))
     if isinstance(content, str):
         return [content]
-    results = [text for part in content if part["type"] == "tool_result" for text in _texts(part)]
+    results = [text for part in content if part["type"] == "tool_result" for text in _texts(part, tools)]
     said = [part["text"] for part in content if "text" in part]
+    said += [_declaration(part["tool_name"], tools) for part in content if part["type"] == "tool_reference"]
     return results + (["\n".join(said)] if said else [])
+
+
+def _declaration(name, tools):
+    """In the form that Claude Code's ToolSearch tells the model to expect."""
+    (tool,) = [tool for tool in tools if tool["name"] == name]
+    function = {"description": tool["description"], "name": name, "parameters": tool["input_schema"]}
+    return f"<function>{json.dumps(function, ensure_ascii=False)}</function>"

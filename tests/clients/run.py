@@ -84,7 +84,7 @@ def audit(server, exchanges):
 
 def run(agent, model, flags):
     print(f"{agent.name} {agent.version}, {agent.protocol}")
-    logs = LOGS / f"{agent.name.lower()}-{agent.protocol}"
+    logs = LOGS / agent.key
     logs.mkdir(parents=True, exist_ok=True)
     with (
         serve(model, "-c", CONTEXT, "--chat-template-file", TEMPLATE, *flags) as server,
@@ -112,7 +112,7 @@ def main():
         isolate()
     if any(name != "lo" and _is_up(name) for _, name in socket.if_nameindex()):
         sys.exit("the clients run only where loopback is the whole network")
-    known = {f"{agent.name.lower()}-{agent.protocol}": agent for agent in agents(f"http://127.0.0.1:{PORT}")}
+    known = {agent.key: agent for agent in agents(f"http://127.0.0.1:{PORT}")}
     chosen = [agent for name, agent in known.items() if options.only in name]
     if not chosen:
         parser.error(f"--only matches none of {', '.join(known)}")

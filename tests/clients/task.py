@@ -55,11 +55,16 @@ def turns(agent, folder):
             Step(
                 (second,),
                 "A short list in Markdown will do. I will write the file, and then check what it holds.",
-                calls=(agent.write(f"{folder}/summary.md", SUMMARY),),
+                calls=(agent.write(f"{folder}/summary.md", SUMMARY.replace("five", "four")),),
             ),
             Step(
                 ("",),  # each client has its own words for success
-                "The write reported no error, but reading the file back is the only way to be sure.",
+                "I wrote down the wrong closing time, so one word in the file has to change.",
+                calls=(agent.edit(f"{folder}/summary.md", "four", "five"),),
+            ),
+            Step(
+                ("",),
+                "The edit reported no error, but reading the file back is the only way to be sure.",
                 calls=(agent.shell("cat summary.md"),),
             ),
             Step(
@@ -68,5 +73,12 @@ def turns(agent, folder):
                 "I wrote the summary to summary.md, and read it back: it has the hours, staff and prices.",
             ),
         ],
-        third: [Step((third,), "There is nothing left to do.", "You are welcome.")],
+        third: [
+            Step(
+                (third,),
+                "Before I finish, one more of my tools can tell me whether anything is still open.",
+                calls=(agent.speciality,),
+            ),
+            Step((agent.outcome,), "There is nothing left to do.", "You are welcome."),
+        ],
     }

@@ -122,9 +122,9 @@ class Turn:
         """Queue the history as the next request will have it. It renders, so call it off the event loop."""
         assert self.chat
         try:
-            prompt = self.service.renderer.anticipate(self.chat.conversation, self.reply())
-            if prompt and self._clearings == self._journal.clearings:  # or it would bring cleared text back
-                self.service.anticipate(prompt, self.request.namespace)
+            guesses = self.service.renderer.anticipate(self.chat.conversation, self.reply())
+            if self._clearings == self._journal.clearings:  # or it would bring cleared text back
+                self.service.anticipate(guesses, self.request.namespace)
         except KeepwarmError as error:
             log.debug("no idle prefill for this reply: %s", error)
 

@@ -58,3 +58,8 @@ class Conversation:
     thinking: bool | None = None  # None: the template's default
     reasoning_effort: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    deferred_tools: tuple[Tool, ...] = ()  # not listed in the prompt: a tool result declares them
+
+    @property
+    def all_tools(self) -> tuple[Tool, ...]:
+        return self.tools + self.deferred_tools

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from keepwarm.chat.anticipation import next_conversation
+from keepwarm.chat.anticipation import next_conversations
 from keepwarm.chat.boundaries import Outline
 from keepwarm.chat.conversation import Conversation, Message
 from keepwarm.chat.switches import RESERVED
@@ -64,19 +64,28 @@ class Renderer:
             opener = min(opener, layout.starts[control])  # never inside a control's spelling
         return Rendered(layout.text, outline.prompt(tokenized, opener), layout.text[opener:])
 
-    def anticipate(self, conversation: Conversation, reply: Message) -> Prompt | None:
-        """The longest prompt that the request after `reply` is sure to begin with."""
+    def anticipate(self, conversation: Conversation, reply: Message) -> list[Prompt]:
+        """What the request after `reply` begins with, for each way that the reply may come back."""
         if not conversation.messages or is_continued(conversation):
-            return None  # clients join a begun message and its rest in ways of their own
+            return []  # clients join a begun message and its rest in ways of their own
+        guesses: list[Prompt] = []
+        for coming in next_conversations(conversation, reply):
+            guess = self._beginning(coming, len(conversation.messages))
+            if guess and all(guess.tokens != other.tokens for other in guesses):
+                guesses.append(guess)
+        return guesses
+
+    def _beginning(self, coming: Conversation, reply: int) -> Prompt | None:
+        """The longest prompt that is the same whatever follows the message at index `reply`."""
         try:
-            coming, writer = self._prepare(next_conversation(conversation, reply))
+            coming, writer = self._prepare(coming)
             layout = writer.lay_out(coming)
         except InvalidRequest:
             return None
         outline = Outline(coming, layout)
         # Results may come in any order, and some templates name the call before its result.
-        known = outline.starts if len(reply.tool_calls) > 1 else outline.contents
-        if (end := known[len(conversation.messages) + 1]) is None:
+        known = outline.starts if len(coming.messages[reply].tool_calls) > 1 else outline.contents
+        if (end := known[reply + 1]) is None:
             return None
         prompt = outline.prompt(self._tokenizer.tokenize(layout), end)
         return replace(prompt, tokens=prompt.tokens[: prompt.opener], sections=prompt.sections[:-1])
@@ -103,7 +112,7 @@ def _sources(metadata: Mapping[str, str], settings: ChatSettings) -> list[str]:
     if settings.template is not None:
         if not settings.template.strip():
             raise SetupError("the chat template is empty")
-        return [settings.template]
+        return [CHATML if settings.template == "chatml" else settings.template]
     found = (metadata.get(key, "") for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use"))
     if sources := [source for source in found if source.strip() not in ("", "chatml")]:
         return sources

@@ -19,12 +19,13 @@ from keepwarm.runtime.statistics import Statistics
 log = logging.getLogger(__name__)
 
 BATCH_SECONDS = 0.1  # how long a request may have to wait for idle prefill
-_MAX_GUESSES = 16
+_MAX_GUESSES = 64
 
 
 class _Guess(NamedTuple):
     query: Query
     history: int  # a request that shares this many tokens is the turn that was guessed at
+    floor: int = 0  # it is not worth starting from before here
 
 
 class IdleWork:
@@ -34,11 +35,13 @@ class IdleWork:
         self._lease: Lease | None = None
         self._flush_at: float | None = None
 
-    def anticipate(self, prompt: Prompt, namespace: str) -> None:
-        query = Query(prompt, namespace, speculative=True)
-        replies = [section.start for section in prompt.sections if section.role == "assistant"]
+    def anticipate(self, prompts: list[Prompt], namespace: str) -> None:
         self.interrupt()
-        self._guesses.append(_Guess(query, min([self._cache.plan(query).matched, *replies[-1:]])))
+        likeliest, *hedges = (self._guess(Query(prompt, namespace, speculative=True)) for prompt in prompts)
+        self._guesses.append(likeliest)
+        if hedges:
+            # A hedge may cost one reply and no more. Should it displace the likeliest, that is done again.
+            self._guesses += [*(hedge._replace(floor=hedge.history) for hedge in hedges), likeliest]
 
     def yield_to(self, query: Query) -> None:
         """Step aside for a request, and give up the guesses that it makes moot."""
@@ -69,15 +72,20 @@ class IdleWork:
         if self._flush_at and time.monotonic() >= self._flush_at:
             self._flush_at = None
             self._cache.flush()
-        if self._guesses and self._prefill(self._guesses[0].query):
+        if self._guesses and self._prefill(self._guesses[0]):
             return 0
         return self._flush_at and max(self._flush_at - time.monotonic(), 0)
 
-    def _prefill(self, query: Query) -> bool:
+    def _guess(self, query: Query) -> _Guess:
+        replies = [section.start for section in query.prompt.sections if section.role == "assistant"]
+        return _Guess(query, min([self._cache.plan(query).matched, *replies[-1:]]))
+
+    def _prefill(self, guess: _Guess) -> bool:
         """False while it waits for the disk."""
-        cache, tokens = self._cache, query.prompt.tokens
-        if not self._lease and cache.plan(query).matched == len(tokens):
-            self._guesses.popleft()  # the turn has come and gone
+        cache, query, tokens = self._cache, guess.query, guess.query.prompt.tokens
+        plan = None if self._lease else cache.plan(query)
+        if plan and (plan.matched == len(tokens) or plan.position < guess.floor):
+            self._guesses.popleft()  # it is there already, or too far off
             return True
         lease = self._lease = self._lease or cache.open(query)
         if not cache.restore(lease):

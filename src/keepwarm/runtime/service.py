@@ -103,10 +103,11 @@ class Service:
         self._worker.post(lambda: self._scheduler.submit(job))
         return job.generation
 
-    def anticipate(self, prompt: Prompt, namespace: str) -> None:
-        """Evaluate this prompt when there is nothing else to do."""
-        if self.settings.cache.idle_prefill and not self._draining and 0 < len(prompt.tokens) < self.context:
-            self._worker.post(lambda: self._scheduler.idle.anticipate(prompt, namespace))
+    def anticipate(self, guesses: list[Prompt], namespace: str) -> None:
+        """Evaluate these guesses at one next turn, the likeliest first, when there is nothing else to do."""
+        guesses = [guess for guess in guesses if 0 < len(guess.tokens) < self.context]
+        if guesses and self.settings.cache.idle_prefill and not self._draining:
+            self._worker.post(lambda: self._scheduler.idle.anticipate(guesses, namespace))
 
     async def inspect(self, task: Callable[[Scheduler], T]) -> T:
         """Run `task` on the engine's thread, between two batches."""

@@ -29,6 +29,20 @@ DELTAS = {
 }
 
 
+class ResultPart(Part):
+    tool_name: Name = ""
+
+    def spelled(self, undeclared: dict[str, Tool]) -> Part:
+        """The first reference to a deferred tool declares it, so loading one changes no earlier token."""
+        if self.type != "tool_reference":
+            return self
+        function: Json = {"name": self.tool_name}
+        if tool := undeclared.pop(self.tool_name, None):
+            function = {"description": tool.description, **function, "parameters": tool.parameters}
+        text = f"<function>{content.json_text(function)}</function>"
+        return Part(text=text, cache_control=self.cache_control)
+
+
 class MessagesBlock(Part):
     type: Annotated[str, one_of("text", "tool_use", "tool_result", *THOUGHTS)] = "text"
     thinking: str = ""
@@ -36,7 +50,11 @@ class MessagesBlock(Part):
     name: str = ""
     input: Any = {}
     tool_use_id: str = ""
-    content: Content = []
+    content: Annotated[
+        list[ResultPart],
+        at_most(limits.PARTS),
+        BeforeValidator(as_parts, json_schema_input_type=str | list[ResultPart]),
+    ] = []
 
 
 class MessagesTurn(Markable):
@@ -47,8 +65,8 @@ class MessagesTurn(Markable):
         BeforeValidator(as_parts, json_schema_input_type=str | list[MessagesBlock]),
     ] = []
 
-    def to_messages(self) -> list[Message]:
-        *earlier, last = [self._reply()] if self.role == "assistant" else self._results_and_text()
+    def to_messages(self, undeclared: dict[str, Tool]) -> list[Message]:
+        *earlier, last = [self._reply()] if self.role == "assistant" else self._results_and_text(undeclared)
         return [*earlier, content.marked(last, self)]
 
     def _reply(self) -> Message:
@@ -61,7 +79,7 @@ class MessagesTurn(Markable):
         )
         return content.marked(message, *uses)
 
-    def _results_and_text(self) -> Iterator[Message]:
+    def _results_and_text(self, undeclared: dict[str, Tool]) -> Iterator[Message]:
         if not self.content:
             yield Message(self.role)
         for are_results, blocks in itertools.groupby(self.content, lambda block: block.type == "tool_result"):
@@ -69,7 +87,8 @@ class MessagesTurn(Markable):
                 yield content.text_message(self.role, blocks)
                 continue
             for block in blocks:
-                result = content.text_message("tool", block.content, tool_call_id=block.tool_use_id)
+                parts = (part.spelled(undeclared) for part in block.content)
+                result = content.text_message("tool", parts, tool_call_id=block.tool_use_id)
                 yield content.marked(result, block)
 
 
@@ -78,6 +97,10 @@ class MessagesTool(Markable):
     name: Name
     description: str = ""
     input_schema: Schema = {}
+    defer_loading: bool = False
+
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.cache_ttl)
 
 
 class MessagesToolChoice(Model):
@@ -107,18 +130,17 @@ class MessagesBody(ConversationBody, Markable):
     output_format: OutputFormat = OutputFormat()
 
     def to_conversation(self) -> Conversation:
-        messages = [message for turn in self.messages for message in turn.to_messages()]
-        tools = tuple(
-            Tool(tool.name, tool.description, tool.input_schema, tool.cache_ttl)
-            for tool in self.tools
-            if content.is_offered(tool.type, "custom")
-        )
+        offered = [tool for tool in self.tools if content.is_offered(tool.type, "custom")]
+        tools = tuple(tool.to_tool() for tool in offered if not tool.defer_loading)
+        deferred = tuple(tool.to_tool() for tool in offered if tool.defer_loading)
+        undeclared = {tool.name: tool for tool in deferred}
+        messages = [message for turn in self.messages for message in turn.to_messages(undeclared)]
         choice = self.tool_choice
         return Conversation(
             content.history([content.text_message("system", self.system), *messages], self),
             tools,
             content.choose_tools(
-                tools,
+                tools + deferred,
                 "required" if choice.type == "any" or choice.type == "tool" else choice.type,
                 choice.name if choice.type == "tool" else None,
                 not choice.disable_parallel_tool_use,
@@ -127,6 +149,7 @@ class MessagesBody(ConversationBody, Markable):
             thinking=self.thinking.type != "disabled" if self.thinking else None,
             reasoning_effort=self.output_config.effort,
             template_kwargs=self.chat_template_kwargs,
+            deferred_tools=deferred,
         )
 
 

@@ -20,8 +20,8 @@ class ReplyParser:
         self._json_answer = conversation.output_schema is not None
         self._scanner, self._events = Scanner(), Events()
         self._calls: CallReader | None = None
-        if format.calls and conversation.tools and conversation.tool_choice.mode != "none":
-            self._calls = CallReader(self._scanner, format.calls, conversation.tools, self._events.emit)
+        if format.calls and conversation.all_tools and conversation.tool_choice.mode != "none":
+            self._calls = CallReader(self._scanner, format.calls, conversation.all_tools, self._events.emit)
         self._starts = self._calls.syntax.starts if self._calls else ()
         self._ignored = (*format.frame.markup, *(self._calls.syntax.vacant if self._calls else ()))
         self._unclosed: set[Reasoning] = set()  # blocks whose close is in none of the remaining text
