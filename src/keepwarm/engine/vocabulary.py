@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import llama_cpp
 
@@ -14,6 +15,9 @@ from keepwarm.prompt import Tokens, as_tokens
 
 _CHUNK = 4096  # characters
 _REACH = 128  # characters on either side of a cut that are checked to be unchanged by it
+_LONGEST_RUN = 8192  # characters; about three times as many overflow the stack
+# Whatever a pre-tokenizer takes as one word lies within a run of one of these kinds.
+_LONG_RUNS = [re.compile(rf"(?<!{kind}){kind}{{{_LONGEST_RUN + 1},}}+") for kind in (r"\S", r"[\W_]")]
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 # Harmony's control tokens, which the engine relabels as user-defined so that replies spell them out.
 _DEMOTED = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
@@ -46,7 +50,8 @@ class Vocabulary:
         start = int(bool(edges) and edges[0] == self.bos)
         tokens = edges[:start]
         for chunk in self._chunks(text, parse_special):
-            tokens += self._encode(chunk, False, parse_special)
+            for part in self._without_long_runs(chunk, parse_special):
+                tokens += self._encode(part, False, parse_special)
         return tokens + edges[start:]
 
     def piece(self, token: int) -> bytes:
@@ -125,6 +130,25 @@ class Vocabulary:
             else:
                 since += _REACH
         yield text[start:]
+
+    def _without_long_runs(self, text: str, parse_special: bool) -> list[str]:
+        """Many BPE vocabularies find words with std::regex, which recurses for each character of one."""
+        if llama_cpp.llama_vocab_type(self.pointer) != llama_cpp.LLAMA_VOCAB_TYPE_BPE:
+            return [text]
+
+        def is_clean(cut: int) -> bool:
+            left, right = text[cut - _REACH : cut], text[cut : cut + _REACH]
+            before, after, whole = (
+                self._encode(part, False, parse_special) for part in (left, right, left + right)
+            )
+            return before + after == whole
+
+        cuts = {0, len(text)}
+        for run in (run for pattern in _LONG_RUNS for run in pattern.finditer(text)):
+            cut = run.start()
+            while (limit := cut + _LONGEST_RUN) < run.end():
+                cuts.add(cut := next(filter(is_clean, range(limit, limit - 32, -1)), limit))
+        return [text[start:end] for start, end in pairwise(sorted(cuts))]
 
     @cached_property
     def _any_special(self) -> re.Pattern[str]:
