@@ -14,6 +14,7 @@ from keepwarm.prompt import Tokens
 from keepwarm.settings import Sampling
 
 _COLDEST = 1e-6  # dividing by less overflows the logits
+_STRONGEST_BIAS = 1e5  # as good as infinite; from about 3e8, the engine's sort overflows and misplaces it
 
 
 class Sampler:
@@ -29,7 +30,8 @@ class Sampler:
     ) -> None:
         self._constraint = constraint
         banned = [*_suppressed(vocabulary), *(vocabulary.enders if sampling.ignore_eos else ())]
-        bias = {**sampling.logit_bias, **dict.fromkeys(banned, -np.inf)}
+        bias = {token: min(value, _STRONGEST_BIAS) for token, value in sampling.logit_bias.items()}
+        bias |= dict.fromkeys(banned, -np.inf)
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
         self._tokens = np.arange(vocabulary.size, dtype=np.int32)
 

@@ -1,13 +1,14 @@
 """Tokens' bytes to text that is safe to send."""
 
 import codecs
+from bisect import bisect_left
 
 
 class TextStream:
     """Holds back an unfinished character, and whatever may be the start of a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._stops = sorted(filter(None, stops))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self.stop: str | None = None  # the one that was met
@@ -17,17 +18,11 @@ class TextStream:
         if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
             index, self.stop = min(found)
             return text[:index]
-        safe = (
-            len(text)
-            if final
-            else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
-        )
+        starts = (index for index in range(len(text)) if self._begins_a_stop(text[index:]))
+        safe = next(starts, len(text)) if self._stops and not final else len(text)
         self._held = text[safe:]
         return text[:safe]
 
-
-def _possible_start(text: str, stop: str) -> int:
-    index = text.find(stop[0], max(len(text) - len(stop), 0))
-    while index >= 0 and not stop.startswith(text[index:]):
-        index = text.find(stop[0], index + 1)
-    return index if index >= 0 else len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -1,0 +1,121 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from keepwarm.engine.gbnf import Gbnf
+from keepwarm.engine.model import Model
+from keepwarm.engine.sampler import Sampler
+from keepwarm.errors import EngineFailure, InvalidRequest
+from keepwarm.prompt import as_tokens
+from keepwarm.settings import EngineSettings, Sampling
+
+BEST, SECOND, THIRD = 700, 800, 900
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    model = Model(tiny_model("dense"), EngineSettings(), vocabulary_only=True)
+    yield model.vocabulary
+    model.close()
+
+
+@pytest.fixture
+def logits(vocabulary):
+    values = np.random.default_rng(0).uniform(-5, 0, vocabulary.size).astype(np.float32)
+    values[[BEST, SECOND, THIRD]] = 20, 19.5, 19
+    return values
+
+
+@pytest.fixture
+def draw(vocabulary, logits):
+    def run(count, prompt=(), grammar=None, **settings):
+        constraint = grammar and Gbnf(vocabulary, grammar)
+        sampler = Sampler(vocabulary, Sampling(**settings), constraint, as_tokens(prompt), 4096)
+        before = logits.copy()
+        tokens = [sampler.sample(logits) for _ in range(count)]
+        assert np.array_equal(logits, before), "log-probabilities are read from these afterwards"
+        return tokens
+
+    return run
+
+
+def test_a_seed_repeats_and_no_seed_does_not(draw):
+    assert draw(60, seed=1) == draw(60, seed=1) != draw(60, seed=2)
+    assert draw(60) != draw(60)
+
+
+def test_draws_follow_the_softmax_at_their_temperature(draw):
+    tokens = draw(300, seed=0, temperature=0.5, top_p=1, min_p=0)
+    weights = np.exp([0, -1, -2])
+    shares = [tokens.count(token) / 300 for token in (BEST, SECOND, THIRD)]
+    assert shares == pytest.approx(weights / weights.sum(), abs=0.06)
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.7}, {"min_p": 0.5}])
+def test_each_filter_cuts_the_tail(draw, settings):
+    assert set(draw(60, seed=0, **settings)) == {BEST, SECOND}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [BEST] * 4),
+        ({"presence_penalty": 2}, [SECOND, THIRD, BEST, BEST]),
+        ({"repeat_penalty": 1.5}, [SECOND, THIRD, BEST, BEST]),
+        ({"frequency_penalty": 2}, [SECOND, THIRD, BEST, SECOND]),
+        ({"presence_penalty": 2, "repeat_last_n": -1}, [SECOND, THIRD, BEST, BEST]),
+        ({"presence_penalty": 2, "repeat_last_n": 1}, [SECOND, BEST, SECOND, BEST]),
+        ({"presence_penalty": 2, "repeat_last_n": 0}, [BEST] * 4),
+    ],
+)
+def test_penalties_count_the_prompt_and_the_reply(draw, settings, expected):
+    assert draw(4, [BEST], temperature=0, **settings) == expected
+
+
+@pytest.mark.parametrize("top_k", [0, 40, 1000])
+@pytest.mark.parametrize("bias", [100, 1e9])
+def test_a_bias_raises_or_bans(draw, top_k, bias):
+    assert draw(3, top_k=top_k, logit_bias={5000: bias}) == [5000] * 3
+    assert draw(3, top_k=top_k, logit_bias={BEST: -math.inf, SECOND: -bias}) == [THIRD] * 3
+
+
+def test_ignore_eos_outranks_a_bias(draw, vocabulary):
+    bias = dict.fromkeys(vocabulary.enders, 100)
+    assert draw(1, logit_bias=bias)[0] in vocabulary.enders
+    assert draw(1, temperature=0, logit_bias=bias, ignore_eos=True) == [BEST]
+
+
+def test_typical_sampling_works_among_the_few_tokens_that_a_grammar_leaves(draw, logits):
+    logits[[1000, 1001, 1002, 1003]] = 2, 1, 1, 1  # the likeliest is the least typical
+    assert 1000 not in draw(20, grammar="root ::= <[1000-1003]>{99}", typical_p=0.3, seed=0)
+
+
+def test_a_dead_end_is_the_requests_fault(draw):
+    for settings in ({"grammar": 'root ::= ""', "ignore_eos": True}, {"grammar": "root ::= !<[0-999999]>"}):
+        with pytest.raises(InvalidRequest, match="no token can come next"):
+            draw(1, **settings)
+
+
+def test_logits_that_are_not_numbers_are_the_engines_fault(draw, logits):
+    logits[5] = np.nan
+    with pytest.raises(EngineFailure):
+        draw(1)
+
+
+def test_extreme_settings_never_yield_a_token_that_is_ruled_out(draw):
+    extremes = {
+        "temperature": [-1e3, 1e-30, 1e-6, 1e3],
+        "top_k": [-1, 129, 2**31 - 1],
+        "top_p": [0, 1],
+        "min_p": [0, 1],
+        "typical_p": [0, 1],
+        "repeat_penalty": [1e-3, 1e3],
+        "frequency_penalty": [-1e3, 1e3],
+        "logit_bias": [{1000: 1e9}, {1000: -1e9, 1001: -math.inf}],
+    }
+    for values in list(itertools.product(*extremes.values()))[::29]:
+        settings = dict(zip(extremes, values, strict=True))
+        tokens = draw(2, [1000], "root ::= <[1000-1002]>{9}", repeat_last_n=2**31 - 1, seed=0, **settings)
+        assert set(tokens) <= {1000, 1002, *({1001} - settings["logit_bias"].keys())}, settings
