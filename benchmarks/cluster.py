@@ -102,10 +102,11 @@ def play_rays(name: str, layout: Layout, turns: list[Turn], floor: int) -> None:
         request_router_config=RequestRouterConfig(request_router_class=RAY_ROUTERS[name]),
         logging_config=QUIET,
     )
-    handle = serve.run(deployment.bind(layout.portable(), 0), name="rival", route_prefix=None)
+    application = RAY_ROUTERS[name].rpartition(".")[2]  # Serve keeps a name's first router
+    handle = serve.run(deployment.bind(layout.portable(), 0), name=application, route_prefix=None)
     # The prefix router reads the argument's `messages`.
     play(name, turns, floor, lambda body: handle.chat.remote(SimpleNamespace(**body)).result())
-    serve.delete("rival")
+    serve.delete(application)
 
 
 def main() -> int:

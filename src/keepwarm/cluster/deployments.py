@@ -6,14 +6,14 @@ outlives its restarts.
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from keepwarm.cluster.bulletin import LogLines
 from keepwarm.cluster.fleet import Fleet
@@ -106,15 +106,6 @@ def replica_deployment(layout: Layout, index: int, **options: Any) -> Any:
     ).bind(layout.portable(), index)
 
 
-class _Deferred:
-    """Serve wants the ASGI application before the ingress exists."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ingress = serve.get_replica_context().servable_object
-        assert isinstance(ingress, ServeIngress)
-        await ingress.application(scope, receive, send)
-
-
 class ServeIngress:
     """The ingress behind Serve's own proxy, for a config file. `keepwarm cluster` runs its own."""
 
@@ -122,14 +113,17 @@ class ServeIngress:
         confine_replica()
         logging.getLogger("keepwarm").setLevel(layout.log_level)
         fleet = Fleet([ServeLink(handle) for handle in handles])
-        self.application = create_ingress(await asyncio.to_thread(lambda: Reader(layout.here())), fleet)
+        self._app = create_ingress(await asyncio.to_thread(lambda: Reader(layout.here())), fleet)
         fleet.start()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
 
 
 def application(layout: Layout) -> Any:
-    replicas: Sequence[Any] = [replica_deployment(layout, index) for index in range(layout.replicas)]
+    replicas = [replica_deployment(layout, index) for index in range(layout.replicas)]
     return serve.deployment(
-        serve.ingress(_Deferred())(ServeIngress),
+        serve.ingress()(ServeIngress),
         name="ingress",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_UNLIMITED,

@@ -29,6 +29,7 @@ def local_ray() -> Iterator[str]:
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: use loopback, and look for no other address
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_memory_monitor_refresh_ms="0",  # a model may fill the machine, as under `keepwarm serve`
         RAY_AUTH_MODE="token",  # or any user of this machine could run code as us
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )

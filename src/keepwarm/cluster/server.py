@@ -62,7 +62,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deployed(layout: Layout, address: str | None, gpus: float | None, port: int) -> Iterator[list[Link]]:
-    log.info("starting %d replicas on %s", layout.replicas, f"Ray at {address}" if address else "a local Ray")
+    log.info("starting the replicas on %s", f"Ray at {address}" if address else "a local Ray")
     with connected(address):
         import ray
         from ray import serve
@@ -83,7 +83,9 @@ def _deployed(layout: Layout, address: str | None, gpus: float | None, port: int
             try:
                 handles = serve.run_many(targets)
             except RuntimeError as error:
-                raise SetupError(f"a replica did not start: {_reason(str(error))}") from error
+                states = [state for name, state in serve.status().applications.items() if name in names]
+                reports = [part.message for state in states for part in state.deployments.values()]
+                raise SetupError(f"a replica did not start: {_reason([*reports, str(error)])}") from error
             yield [ServeLink(handle) for handle in handles]
         finally:
             for name in names if address else ():
@@ -97,8 +99,9 @@ def _fit(layout: Layout, gpus: float | None, resources: dict[str, float]) -> Lay
     return replace(layout, gpus=gpus)
 
 
-def _reason(report: str) -> str:
+def _reason(reports: list[str]) -> str:
     """Ray reports a traceback, whose last line is ours if the failure was an expected one."""
+    report = "\n".join(filter(None, reports))
     ours = re.findall(r"keepwarm\.errors\.\w+: (.*)", report)
     return str(ours[-1]) if ours else report
 

@@ -1,0 +1,44 @@
+"""The Serve config file builds the application that it describes. No Ray is started."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from keepwarm.cli.cluster import build
+from keepwarm.cluster import deployments
+from keepwarm.errors import SetupError
+
+CONFIG = Path(__file__).parents[2] / "deploy/serve.yaml"
+
+
+@pytest.fixture
+def arguments(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("keepwarm.cli.options.configure_logging", lambda **_: None)
+    (application,) = ServeDeploySchema(**yaml.safe_load(CONFIG.read_text())).applications
+    assert application.import_path == f"{build.__module__}:{build.__name__}"
+    (keys := tmp_path / "keys").write_text("secret\n")
+    flags = application.args["flags"].replace("/models/model.gguf", str(tiny_model("dense")))
+    return application.args | {"flags": flags.replace("/etc/keepwarm/keys", str(keys))}
+
+
+def test_each_replica_asks_for_its_gpus(arguments, monkeypatch):
+    asked, deploy = {}, deployments.serve.deployment
+
+    def spy(target, **options):
+        asked[options["name"]] = options["ray_actor_options"].get("num_gpus")
+        return deploy(target, **options)
+
+    monkeypatch.setattr(deployments.serve, "deployment", spy)
+    build(arguments)
+    assert asked == {"ingress": None} | {f"replica-{index}": 1 for index in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"replica": 2}, "not one of"), ({"replicas": 0}, "--replicas"), ({"gpus_per_replica": 1.5}, "whole")],
+)
+def test_a_wrong_argument_is_named(arguments, change, message):
+    with pytest.raises(SetupError, match=message):
+        build(arguments | change)
