@@ -25,10 +25,10 @@ class Exchange:
 
     @property
     def totals(self):
-        """The object in the reply that has its usage."""
+        """The object in the reply that has its usage, or None if the reply broke off."""
         text = self.reply.decode()
         objects = events(text.splitlines()) if self.body.get("stream") else [json.loads(text)]
-        return next(item for event in objects if "timings" in (item := event.get("response", event)))
+        return next((item for event in objects if "timings" in (item := event.get("response", event))), None)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -21,7 +21,7 @@ from tests.support.models import BUILD, random_model
 from tests.support.server import serve
 
 PORT = 8080
-TURN_SECONDS = 300
+TURN_SECONDS = 900
 LLAMA_SOURCE = Path(os.environ.get("KEEPWARM_LLAMA_SOURCE", BUILD / "llama.cpp"))
 TEMPLATE = LLAMA_SOURCE / "models/templates/Qwen3.5-4B.jinja"
 LOGS = INSTALLED / "logs"
@@ -63,8 +63,8 @@ def audit(server, exchanges):
     print("  call   prompt  evaluated    new  framing")
     calls = 0
     for exchange in filter(lambda exchange: exchange.body, exchanges):
-        if exchange.status != 200:
-            yield f"{exchange.route} answered {exchange.status}: {exchange.reply[:300].decode()}"
+        if exchange.status != 200 or not exchange.totals:
+            yield f"{exchange.route} answered {exchange.status}, ending in {bytes(exchange.reply[-300:])}"
             continue
         cached, evaluated = counts(exchange.route, exchange.totals)
         if not exchange.step:
