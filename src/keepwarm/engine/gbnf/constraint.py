@@ -94,4 +94,4 @@ class Gbnf:
 
 
 def _among(numbers: NDArray[np.intp], ranges: Ranges) -> NDArray[np.bool_]:
-    return np.array(ranges.edges, np.int64).searchsorted(numbers, "right") % 2 != 0
+    return (np.array(ranges.edges, np.int64).searchsorted(numbers, "right") % 2).astype(np.bool_)
