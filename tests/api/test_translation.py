@@ -134,3 +134,11 @@ def test_half_a_surrogate_pair_is_replaced_and_nothing_else():
         translate(CHAT, asking(CHAT, text)).messages[0].content
         == "\ufffd cut, \U0001f600 whole, \\ud83d spelled, \ufffd"
     )
+
+
+def test_the_generation_prompt_may_be_turned_off_only_to_continue_a_message():
+    body = asking(CHAT, "Hi", add_generation_prompt=False)
+    with pytest.raises(InvalidRequest, match="add_generation_prompt"):
+        translate(CHAT, body)
+    body["messages"].append({"role": "assistant", "content": "Well,"})
+    assert translate(CHAT, body).messages[-1] == Message("assistant", "Well,")

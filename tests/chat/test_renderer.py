@@ -100,6 +100,11 @@ def test_chatml_stands_in_for_a_missing_template(chatml_vocabulary, caplog):
     ]
 
 
+def test_chatml_can_be_chosen_by_name(chatml_vocabulary):
+    renderer = Renderer(chatml_vocabulary, {"tokenizer.chat_template": "own"}, ChatSettings("chatml"))
+    assert renderer.render(chat(user("Hi"))).text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
 def test_the_tool_use_variant_serves_requests_with_tools(chatml_vocabulary):
     metadata = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
     renderer = Renderer(chatml_vocabulary, metadata, ChatSettings())

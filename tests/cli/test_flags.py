@@ -157,7 +157,7 @@ def test_needless_flags_get_a_line_each_and_change_nothing(settings, capsys):
         ("-ot exps", "PATTERN=BUFFER"),
         ("--template-date 31/01/2025", "a date like"),
         ("--chat-template-kwargs [1]", "a JSON object"),
-        ("--chat-template chatml", "expected Jinja source"),
+        ("--chat-template llama3", "expected Jinja source"),
         ("--chat-template-file nowhere", "cannot read nowhere: No such file"),
         ("--api-key ''", "--api-key: holds no key"),
         ("--api-key-file m.gguf", "m.gguf is empty"),

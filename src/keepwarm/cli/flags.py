@@ -79,7 +79,8 @@ FLAGS = {
     "chat": [
         Flag("--chat-template-file FILE", "chat.template", v.text_file,
              "a Jinja template to use in place of the model's", "CHAT_TEMPLATE_FILE"),
-        Flag("--chat-template JINJA", "chat.template", v.template, "the same, given inline", "CHAT_TEMPLATE"),
+        Flag("--chat-template JINJA", "chat.template", v.template, "the same inline, or chatml",
+             "CHAT_TEMPLATE"),
         Flag("--chat-template-kwargs JSON", "chat.template_kwargs", v.json_object,
              "variables for the template; a request's own come first", "CHAT_TEMPLATE_KWARGS", adds=True),
         Flag("--template-date YYYY-MM-DD", "chat.template_date", v.date,

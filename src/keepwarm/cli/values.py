@@ -152,8 +152,10 @@ def text_file(text: str) -> str:
 
 
 def template(text: str) -> str:
+    if text == "chatml":
+        return text
     if "{{" not in text and "{%" not in text:
-        raise ValueError("expected Jinja source; for a built-in name, pass its file to --chat-template-file")
+        raise ValueError("expected Jinja source or chatml; for other names, use --chat-template-file")
     return text
 
 

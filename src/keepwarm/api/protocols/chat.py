@@ -93,7 +93,6 @@ class ChatBody(ConversationBody, Markable):
         "functions": ([],),
         "audio": (),
         "modalities": (["text"],),
-        "add_generation_prompt": (True,),
     }
 
     messages: Annotated[list[ChatMessage], at_most(limits.MESSAGES)]
@@ -106,8 +105,13 @@ class ChatBody(ConversationBody, Markable):
     logprobs: bool = False
     top_logprobs: TopLogprobs | None = Field(None, validation_alias=AliasChoices("top_logprobs", "n_probs"))
     stream_options: StreamOptions = StreamOptions()
+    add_generation_prompt: bool = True
 
     def to_conversation(self) -> Conversation:
+        if not self.add_generation_prompt and not any(
+            last.role == "assistant" and not last.tool_calls for last in self.messages[-1:]
+        ):
+            raise InvalidRequest("add_generation_prompt may be false only to continue an assistant message")
         tools = tuple(tool.to_tool() for tool in self.tools if content.is_offered(tool.type, "function"))
         return Conversation(
             content.history((message.to_message() for message in self.messages), self),
