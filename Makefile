@@ -7,7 +7,7 @@ MODEL ?= $(DEMO)
 ENGINE := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 LLAMA_SOURCE := $(if $(KEEPWARM_LLAMA_SOURCE),,build/llama.cpp)
 
-.PHONY: benchmark serve test clients crash-loop lint format install engine
+.PHONY: benchmark serve test clients crash-loop soak limits lint format install engine
 
 serve: install
 ifeq ($(MODEL),$(DEMO))
@@ -34,6 +34,13 @@ build/clients/installed: tests/clients/install.sh
 # Compares keepwarm with the llama-server binary at PEER. docs/performance.md has the method.
 benchmark: .venv/installed-dev $(LLAMA_SOURCE)
 	$(BIN)/python -m benchmarks.peer "$(PEER)" $(ARGS)
+
+# Twenty minutes of mixed traffic at full budgets; fails unless the server's memory is level.
+soak: .venv/installed-dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+limits: .venv/installed-dev
+	$(BIN)/python -m benchmarks.limits
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
