@@ -8,7 +8,10 @@ import pytest
 
 from keepwarm.engine import probe
 from keepwarm.engine.context import Context
+from keepwarm.engine.state import Ranges
 from keepwarm.errors import ContextOverflow, EngineFailure, InvalidRequest, QueueFull, ShuttingDown
+from keepwarm.prompt import Prompt, Section, as_tokens
+from keepwarm.runtime import idle
 from keepwarm.runtime.request import Progress
 from keepwarm.settings import MIB
 from tests.support.service import KINDS, ROUNDING, collect, ids, request, running
@@ -207,7 +210,7 @@ def test_draining_fails_what_is_still_running_and_keeps_its_work(tiny_model):
 
 @pytest.mark.parametrize(
     ("kind", "disk"),
-    [*((kind, 0) for kind in KINDS), ("snapshots", 0), ("swa", 2 * MIB), ("hybrid", 2 * MIB)],
+    [*((kind, 0) for kind in KINDS), ("snapshots", 0), ("swa", MIB), ("hybrid", MIB)],
 )
 def test_sixteen_unruly_clients_get_right_answers_and_leak_nothing(
     tiny_model, tmp_path, monkeypatch, kind, disk
@@ -250,3 +253,34 @@ def test_sixteen_unruly_clients_get_right_answers_and_leak_nothing(
         assert harness.inspect(lambda scheduler: scheduler.cache.storage.ram.used) == 0
         context = harness.inspect(lambda scheduler: scheduler._context)
         assert len({context.state_size(sequence) for sequence in range(5)}) == 1, "every sequence is empty"
+
+
+def test_an_unforeseen_failure_costs_one_request_and_no_slot(tiny_model, monkeypatch):
+    with running(tiny_model("hybrid")) as harness:
+        with monkeypatch.context() as broken:
+            broken.setattr(Ranges, "keep_rows", lambda *_: 1 / 0)
+            with pytest.raises(EngineFailure, match="internal error"):
+                harness.ask(ids(50, 0))
+        assert harness.ask(ids(50, 0)).drift(harness.cold(ids(50, 0))) < ROUNDING
+
+
+def test_a_server_that_is_never_idle_still_writes_to_disk(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(idle, "OVERDUE_SECONDS", 0)
+    monkeypatch.setattr(idle.IdleWork, "step", lambda self: None)
+    with running(tiny_model("hybrid"), parallel=2, disk=64 * MIB, folder=tmp_path) as harness:
+        together(harness, [request(ids(5, 0), max_tokens=100), request(ids(200, 1))])
+        harness.service.store.flush()
+        assert harness.service.store.traffic.checkpoints_written > 0
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_idle_prefill_does_not_displace_a_chat_that_only_the_engine_holds(tiny_model, parallel):
+    first, second = (ids(50, 0) + ids(1500, seed) for seed in (1, 2))
+    sections = (Section(50, "user", 0), Section(1549, "assistant", 1))
+    guess = Prompt(as_tokens(first + ids(20, 3)), 1570, sections=sections)
+    with running(tiny_model("dense"), parallel=parallel, context=2048, ram=MIB // 2) as harness:
+        harness.ask(first)
+        harness.ask(second)
+        harness.service.anticipate([guess], "")
+        harness.pause()
+        assert harness.ask(second).cached == 1549

@@ -1,5 +1,6 @@
 """The disk tier: which blobs the store holds, and the writes that are under way."""
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from keepwarm.cache.tree import Tree, node_at
 from keepwarm.store.record import Record, Store, record_key
 
 FLUSH_SECONDS = 2.0  # a checkpoint that is superseded sooner than this never reaches the disk
+_RETRY_SECONDS = 30.0  # how long a disk that failed a write is left alone
 
 # A record's traits are its node's standing, and these bits.
 _STANDING, _SUPERSEDED, _SPARE = 7, 8, 16
@@ -22,7 +24,7 @@ class Disk:
         """`dropped` is told of each blob that the disk gave up, or turned out not to have."""
         self.store, self._dropped = store, dropped
         self.tier = Tier(store.capacity, clock)
-        self.healthy = True  # whether the last write succeeded
+        self._clock, self._failed_at = clock, -math.inf
         self.writing: dict[Blob, Future[bool]] = {}
         self.unsynced: dict[Blob, None] = {}  # new or used since the last flush
         self._order: deque[Blob] = deque()
@@ -30,7 +32,7 @@ class Disk:
 
     def write(self, blob: Blob) -> None:
         """Start writing a blob that is worth it, after the rows that lead to it."""
-        if blob.key or blob.worth < Rank.SPECULATIVE:
+        if blob.key or blob.worth < Rank.SPECULATIVE or self._clock() < self._failed_at + _RETRY_SECONDS:
             return
         chain = [blob]
         while (above := _above(chain[-1])).parent and not (above.rows and above.rows.key):
@@ -42,10 +44,11 @@ class Disk:
                 return
 
     def flush(self) -> None:
+        """Write what a next turn would start from. The rest may yet be superseded, and can wait."""
         blobs, self.unsynced = self.unsynced, {}
         self.store.touch([(blob.key, blob.nodes[0].used, _traits(blob)) for blob in blobs if blob.key])
         for blob in blobs:
-            if blob.nodes:
+            if blob.nodes and blob.worth >= Rank.TRIAL and not blob.spare:
                 self.write(blob)
 
     def remove(self, blob: Blob) -> None:
@@ -61,8 +64,8 @@ class Disk:
         finished: list[Blob] = []
         while self._order and ((wait and not finished) or self.writing[self._order[0]].done()):
             finished.append(blob := self._order.popleft())
-            self.healthy = self.writing.pop(blob).result()
-            if not self.healthy:
+            if not self.writing.pop(blob).result():
+                self._failed_at = self._clock()
                 self.drop(blob)
         for key in self.store.take_lost():
             if lost := self._by_key.get(key):

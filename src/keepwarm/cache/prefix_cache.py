@@ -86,6 +86,16 @@ class PrefixCache:
             return False
         return not busy or self._pool_holds([*busy, Footprint(self._restorer.runs(plan), _peak(query, plan))])
 
+    def endangered(self, query: Query, plan: Plan) -> list[Slot]:
+        """The idle slots that this request would displace, and that hold the only copy of a prompt."""
+        target = self._choose_slot(query, plan)
+        others = [slot for slot in self.slots if slot is not target]
+        ours = Footprint(self._restorer.runs(plan), _peak(query, plan))
+        displaced = [] if self._pool_holds([ours, *(slot.footprint for slot in others)]) else others
+        if not plan.extends and not self._rewinds(plan, target):
+            displaced = [target, *displaced]
+        return [slot for slot in displaced if not slot.busy and self._residence.is_only_copy(slot)]
+
     # Running
 
     def open(self, query: Query) -> Lease:
@@ -146,6 +156,12 @@ class PrefixCache:
         self._residence.wipe(lease.slot)
         self._end(lease)
 
+    def reset(self) -> None:
+        """Empty and free every slot, after a failure that may have left any of them astray."""
+        for slot in self.slots:
+            slot.busy, slot.reserved = False, 0
+            self._residence.wipe(slot)
+
     def vacate(self) -> bool:
         """Free the pool of the idle slot that was used longest ago. False if there is none."""
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
@@ -155,21 +171,32 @@ class PrefixCache:
         return slot is not None
 
     def vacate_saved(self) -> None:
-        """Empty the idle slots whose state is all stored: every batch would have to skip their cells."""
+        """Empty the idle slots that RAM can quickly refill: every batch would have to skip their cells."""
         for slot in self.slots:
-            if slot.tokens and not slot.busy and self._residence.is_saved(slot):
+            path = slot.node.path() if slot.node and not slot.busy and self._residence.is_saved(slot) else []
+            if path and all(node.rows and node.rows in self.storage.ram for node in path):
                 self._residence.wipe(slot)
 
     # Idle
 
-    def save_some(self) -> bool:
-        """Copy one more piece out of the engine. False when all that fits has been copied."""
-        return any(self._residence.save_some(slot) for slot in self.slots if not slot.busy)
+    def save_some(self, slots: list[Slot] | None = None) -> bool:
+        """Copy one more piece out of the idle slots, or of these. False once all that fits is out."""
+        return any(self._residence.save_some(slot) for slot in slots or self.slots if not slot.busy)
 
     def flush(self) -> None:
-        """Start writing to disk all that is worth keeping."""
+        """Start writing to disk what a next turn would start from."""
         if self.storage.disk:
             self.storage.disk.flush()
+
+    def shut_down(self) -> None:
+        """Start writing to disk all that is worth keeping, speculation included."""
+        if disk := self.storage.disk:
+            while self.vacate():
+                pass
+            disk.flush()
+            for blob in list(self.storage.ram):
+                if blob.nodes:
+                    disk.write(blob)
 
     def pin(self, name: str, namespace: str, tokens: Tokens) -> bool:
         """Keep the state of these tokens before all else. False if the cache does not have them."""

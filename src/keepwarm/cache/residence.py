@@ -1,9 +1,9 @@
 """What the engine's slots hold, and copying it out before it is lost."""
 
 import logging
-from collections.abc import Iterator
 
 from keepwarm.cache.node import Blob, Node, Rank
+from keepwarm.cache.room import Room
 from keepwarm.cache.sequences import Sequences
 from keepwarm.cache.slot import Slot
 from keepwarm.cache.storage import Storage
@@ -48,6 +48,13 @@ class Residence:
             return False
         return slot.saved == slot.node.end and all(node.rows for node in slot.node.path())
 
+    def is_only_copy(self, slot: Slot) -> bool:
+        """Whether the slot holds state that a client asked for, and that is not stored."""
+        if not (tip := slot.node):
+            return False
+        stops_midway = self._sequences.has_checkpoints and slot.live and tip.asked_for and not tip.checkpoint
+        return stops_midway or any(node.asked_for and not node.rows for node in tip.path())
+
     def save(self, slot: Slot) -> None:
         """Copy out all that fits of a slot that is about to lose it."""
         slot.saved = None
@@ -81,56 +88,13 @@ class Residence:
         if not node or node.checkpoint:
             return node.checkpoint if node else None
         blob = Blob([node], node.end, node.end, self._sequences.checkpoint_size(slot.id))
-        if self._make_room(blob, self.slots) or (essential and self._insist(blob, source)):
+        room = Room(self._storage, blob)
+        if room.make(self.slots) or (essential and room.insist(source)):
             try:
                 self._storage.add(blob, self._sequences.checkpoint(slot.id))
             except EngineFailure as error:
                 log.warning("a checkpoint was not kept: %s", error)
         return node.checkpoint
-
-    def _make_room(self, blob: Blob, staying: list[Slot]) -> bool:
-        """Before RAM loses anything of worth, it gives up its copies of rows that these slots hold."""
-        storage = self._storage
-        if not storage.is_backed and storage.could_hold(blob) and not storage.ram.is_crowded(blob):
-            copies = self._copies(staying, keep=set() if blob.is_checkpoint else set(blob.nodes[0].path()))
-            while not storage.make_room(blob, Rank.SPECULATIVE) and (copy := next(copies, None)):
-                storage.evict(copy)
-        return storage.make_room(blob)
-
-    def _copies(self, slots: list[Slot], keep: set[Node]) -> Iterator[Blob]:
-        for slot in slots:
-            for node in reversed(slot.node.path() if slot.node else []):
-                rows = node.rows
-                if node in keep or (rows and rows.worth >= Rank.PROTECTED):
-                    break
-                if rows and rows in self._storage.ram and rows.nodes[-1] is node and not rows.holds:
-                    yield rows
-
-    def _insist(self, blob: Blob, source: Blob | None) -> bool:
-        """Give up what a conversation misses least, so that its restore point keeps moving."""
-        storage = self._storage
-        if not storage.could_hold(blob):
-            return False
-        path = [node for node in blob.nodes[0].path() if not node.pins]
-        own = [node.checkpoint for node in path if node.checkpoint and node.checkpoint is not source]
-        middle = [checkpoint for checkpoint in own[1:] if checkpoint.worth < Rank.PROTECTED]
-        rows = [node.rows for node in reversed(path) if node.rows and node.rows.nodes[-1].residents]
-        last = [*reversed(own), *([source] if source and source.nodes and source.worth < Rank.PINNED else [])]
-        for ceiling, victims in ((None, middle), (None, rows), (Rank.PROTECTED, last)):
-            if storage.make_room(blob, ceiling):
-                return True
-            for victim in victims:
-                # Only this request may be holding it.
-                spoken_for = victim.holds > (victim is source)
-                if (
-                    victim in storage.ram
-                    and not spoken_for
-                    and (victim.is_checkpoint or not storage.ram.is_crowded(blob))
-                ):
-                    storage.evict(victim)
-                    if storage.make_room(blob, ceiling):
-                        return True
-        return False
 
     def _next_run(self, path: list[Node], start: int) -> list[Node]:
         """The first nodes after `start` that need a segment of their own, and lead somewhere."""
@@ -158,11 +122,12 @@ class Residence:
             blob = Blob(
                 run, start, end, sequences.rows_size(slot.id, start, end) if sequences.has_rows else 0
             )
-            if displacing or self._storage.is_backed or blob.worth >= Rank.PROTECTED:
-                found = self._make_room(blob, [other for other in self.slots if other is not slot])
+            room = Room(self._storage, blob)
+            if displacing or blob.worth >= Rank.PROTECTED:
+                found = room.make([other for other in self.slots if other is not slot])
             else:
                 # Rows that the engine keeps can wait: the next request will show what must not go for them.
-                found = self._storage.make_room(blob, Rank.SPECULATIVE)
+                found = room.make_cheaply()
             if not found:
                 return False
             self._storage.add(blob, sequences.rows(slot.id, start, end) if sequences.has_rows else b"")

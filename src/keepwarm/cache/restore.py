@@ -9,6 +9,7 @@ from keepwarm.cache.node import Blob
 from keepwarm.cache.outcome import Source
 from keepwarm.cache.plan import Load, Plan
 from keepwarm.cache.residence import Residence
+from keepwarm.cache.room import Room
 from keepwarm.cache.sequences import Sequences, State
 from keepwarm.cache.slot import Run
 from keepwarm.cache.storage import Storage
@@ -18,7 +19,7 @@ from keepwarm.store.record import Damaged, Unreadable
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD = 64 * MIB
+_READS, _READ_BYTES = 4, 64 * MIB  # reading runs ahead of loading by the larger of the two
 
 
 class PlanFailed(Exception):
@@ -93,7 +94,7 @@ class Restorer:
         ahead = sum(blob.size for blob in lease.reads)
         for blob, _, _ in lease.loads:
             if blob.state is None and blob.key and blob not in lease.reads:
-                if lease.reads and ahead + blob.size > _READ_AHEAD:
+                if len(lease.reads) >= _READS and ahead + blob.size > _READ_BYTES:
                     return
                 lease.reads[blob] = read = self._storage.disk.store.read(blob.key)
                 read.add_done_callback(lambda _: self._wake())
@@ -113,7 +114,7 @@ class Restorer:
             lease.damaged = max(lease.damaged, lease.plan.position if isinstance(error, Damaged) else 0)
             self._storage.lose(blob)
             raise PlanFailed from error
-        if blob.state is None and self._storage.make_room(blob):
+        if blob.state is None and Room(self._storage, blob).make_cheaply():
             self._storage.add(blob, state)
         return state
 

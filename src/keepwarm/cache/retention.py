@@ -87,7 +87,7 @@ class Retention:
             if checkpoint := node.checkpoint:
                 rung = not chain or chain[-1].end // LADDER_TOKENS < node.end // LADDER_TOKENS
                 chain.append(checkpoint)
-                if rung or node.end in prompt.heads or node is path[-1]:
+                if rung or node.end in (*prompt.heads, prompt.opener) or node is path[-1]:
                     kept.add(checkpoint)
             if chain and (node in forks or node.start < (prompt.last_user or 0) <= node.end):
                 kept.add(chain[-1])

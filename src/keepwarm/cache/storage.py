@@ -1,4 +1,4 @@
-"""Where the tree's state lives, and what goes when room runs out.
+"""Where the tree's state lives, and what else goes when some of it is lost.
 
 Invariants:
 - every node's rows are stored, in RAM or on disk, or resident in an engine slot;
@@ -14,11 +14,10 @@ from keepwarm.cache.node import Blob, Node, Rank
 from keepwarm.cache.sequences import State
 from keepwarm.cache.tier import Tier
 from keepwarm.cache.tree import Tree
-from keepwarm.settings import MIB, CacheSettings
+from keepwarm.settings import CacheSettings
 from keepwarm.store.record import Store
 
 _BOOKKEEPING = 768  # bytes of Python objects for each blob
-_MAX_HEADROOM = 512 * MIB
 
 
 def ram_charge(blob: Blob) -> int:
@@ -46,33 +45,6 @@ class Storage:
                     self.trim(tip)
             self.disk.shrink()
 
-    @property
-    def is_backed(self) -> bool:
-        """Whether what leaves RAM can go to the disk."""
-        return bool(self.disk and self.disk.healthy)
-
-    def could_hold(self, blob: Blob) -> bool:
-        return ram_charge(blob) <= self.ram.budget and (
-            self.ram.max_checkpoints > 0 or not blob.is_checkpoint
-        )
-
-    def make_room(self, blob: Blob, ceiling: Rank | None = None) -> bool:
-        """Evict until RAM can take `blob`, if that costs nothing worth more."""
-        if not self.could_hold(blob):
-            return False
-        charge, ram = ram_charge(blob), self.ram
-        # Over a disk, eviction loses nothing, and starts early so that the engine need not wait for writes.
-        backed = self.is_backed
-        headroom = min(ram.budget / 8, _MAX_HEADROOM) if backed else 0
-        while blob.nodes and not ram.fits(blob, charge + headroom):
-            crowded = ram.is_crowded(blob)
-            if not (victim := ram.victim(None if backed else blob, ceiling=ceiling, crowded=crowded)):
-                break
-            self.evict(self._stand_in(victim) if crowded else victim)
-        while self._leaving and not ram.fits(blob, charge + self.leaving):
-            self.poll(wait=True)
-        return bool(blob.nodes) and ram.fits(blob, charge)
-
     def add(self, blob: Blob, state: State) -> None:
         """Put a blob in RAM, where room has been made, and in the place of whatever served its nodes."""
         blob.state = state
@@ -94,6 +66,16 @@ class Storage:
             self.disk.write(blob)
         self._leave_ram(blob)
         self._check_copies(blob)
+
+    def spill(self, blob: Blob) -> bool:
+        """Take a blob out of RAM only if nothing of worth is lost by it."""
+        if self.disk:
+            self.disk.write(blob)
+        if blob.nodes and not blob.key and (blob.holds or blob.worth >= Rank.SPECULATIVE):
+            return False
+        self._leave_ram(blob)
+        self._check_copies(blob)
+        return True
 
     def lose(self, blob: Blob) -> None:
         """Forget a blob, and all that could only be reached through it."""
@@ -158,15 +140,6 @@ class Storage:
                 self._leaving.remove(blob)
                 self.leaving -= ram_charge(blob)
                 blob.state = None
-
-    def _stand_in(self, checkpoint: Blob) -> Blob:
-        """When only the count is short, a chain gives up a middle checkpoint, and so keeps its reach."""
-        tip = checkpoint.nodes[0]
-        above = [
-            node.checkpoint for node in tip.path()[:-1] if node.checkpoint and node.checkpoint in self.ram
-        ]
-        alike = (blob for blob in above[1:] if blob.worth == checkpoint.worth and blob.age[0] == tip.used)
-        return next((blob for blob in alike if not blob.holds), checkpoint)
 
     def _check_copies(self, blob: Blob) -> None:
         if blob.nodes and not blob.key and blob not in self.ram:

@@ -22,14 +22,16 @@ Marks = NDArray[np.uint64]
 
 def prefix_marks(namespace: str, tokens: Tokens, start: int = 0, above: int = 0) -> Marks:
     """The mark of each prefix that ends in `tokens`, which follow `start` tokens whose mark is `above`."""
-    terms = np.arange(start, start + len(tokens), dtype=np.uint64) << np.uint64(32)
+    terms = np.arange(start, start + len(tokens), dtype=np.uint64)
+    scratch = np.empty_like(terms)  # fresh memory costs more than the arithmetic
+    terms <<= np.uint64(32)
     terms |= np.frombuffer(tokens, np.uint32)
     terms ^= np.uint64(xxhash.xxh3_64_intdigest(namespace.encode("utf-8", "surrogatepass")))
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's
         terms *= np.uint64(multiplier)
-        terms ^= terms >> np.uint64(31)
-    marks: Marks = terms.cumsum() + np.uint64(above)
-    return marks
+        terms ^= np.right_shift(terms, np.uint64(31), out=scratch)
+    terms[:1] += np.uint64(above)
+    return np.cumsum(terms, out=scratch)
 
 
 def at_grain(marks: Marks, start: int = 0) -> list[int]:

@@ -108,13 +108,30 @@ class Tier:
             or (oldest(Rank.PINNED) if ceiling >= Rank.PINNED else None)
         )
 
+    def coldest(self, besides: set[Blob], *, crowded: bool, held_too: bool) -> Blob | None:
+        """The next to move down a tier: waste, then the least recently used, then pins."""
+        groups = [(Rank.ABANDONED, Rank.SUPERSEDED), range(Rank.SPECULATIVE, Rank.PINNED), (Rank.PINNED,)]
+        for ranks in [*groups, (Rank.HELD,)] if held_too else groups:
+            queues = (queue for rank in ranks for queue in self._queues[rank][crowded:])
+            if firsts := [blob for queue in queues if (blob := self._first_besides(queue, besides))]:
+                return min(firsts, key=lambda blob: blob.age)
+        return None
+
+    def _first_besides(self, queue: list[_Entry], besides: set[Blob]) -> Blob | None:
+        passed = []
+        while (blob := self._first(queue)) in besides:
+            passed.append(heapq.heappop(queue))
+        for entry in passed:
+            heapq.heappush(queue, entry)
+        return blob
+
     def _first(self, queue: list[_Entry]) -> Blob | None:
         while queue:
             entry = queue[0]
             if not (blob := self._owners.get(entry.serial)):
                 heapq.heappop(queue)
                 self._void -= 1
-            elif blob.holds or entry.age != blob.age:
+            elif (blob.holds and entry.rank != Rank.HELD) or entry.age != blob.age:
                 self.add(blob, self.remove(blob))
             else:
                 return blob

@@ -8,9 +8,10 @@ from keepwarm.runtime.job import Job
 from keepwarm.runtime.pace import Pace
 
 STREAM_GAP_SECONDS = 0.25  # how long prefill may hold up a running stream
+MOVE_GAP_SECONDS = 0.05  # and a request whose state is moved between batches, a few pieces at a time
 
 
-def fill_batch(running: Mapping[Job, Lease], size: int, pace: Pace) -> dict[Job, Chunk]:
+def fill_batch(running: Mapping[Job, Lease], size: int, pace: Pace, moving_state: bool) -> dict[Job, Chunk]:
     """Each stream gets its token. Prefill gets the rest, the shortest first, but some goes to the oldest."""
     ready = {job: lease for job, lease in running.items() if lease.restored}
     if suspect := next((job for job, lease in ready.items() if lease.position < job.suspect_until), None):
@@ -19,6 +20,8 @@ def fill_batch(running: Mapping[Job, Lease], size: int, pace: Pace) -> dict[Job,
     counts = dict(list(counts.items())[:size])
     if prefills := [job for job in ready if ready[job].position < len(job.query.prompt.tokens)]:
         room = min(size - len(counts), pace.tokens_in(STREAM_GAP_SECONDS)) if counts else size
+        if moving_state or not all(lease.restored for lease in running.values()):
+            room = min(room, pace.tokens_in(MOVE_GAP_SECONDS))
         oldest = min(prefills, key=lambda job: job.due)
         promised = room // 4
         for job in sorted(prefills, key=lambda job: len(job.tokens) - ready[job].position):

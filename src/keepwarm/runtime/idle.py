@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from keepwarm.cache.disk import FLUSH_SECONDS
@@ -19,12 +20,14 @@ from keepwarm.runtime.statistics import Statistics
 log = logging.getLogger(__name__)
 
 BATCH_SECONDS = 0.1  # how long a request may have to wait for idle prefill
+OVERDUE_SECONDS = 60.0  # the most that a crash costs a server that is never idle
 _MAX_GUESSES = 64
 
 
 class _Guess(NamedTuple):
     query: Query
     history: int  # a request that shares this many tokens is the turn that was guessed at
+    turn: int  # where the answer to the last user message starts: no template rewrites what is before
     floor: int = 0  # it is not worth starting from before here
 
 
@@ -34,6 +37,7 @@ class IdleWork:
         self._guesses: deque[_Guess] = deque(maxlen=_MAX_GUESSES)
         self._lease: Lease | None = None
         self._flush_at: float | None = None
+        self._overdue_at: float | None = None
 
     def anticipate(self, prompts: list[Prompt], namespace: str) -> None:
         self.interrupt()
@@ -63,6 +67,12 @@ class IdleWork:
 
     def postpone_flush(self) -> None:
         self._flush_at = time.monotonic() + FLUSH_SECONDS
+        self._overdue_at = self._overdue_at or time.monotonic() + OVERDUE_SECONDS
+
+    def catch_up(self) -> None:
+        """Between two batches, do a piece of the saving that a busy server has put off for too long."""
+        if self._overdue_at and time.monotonic() >= self._overdue_at and not self._cache.save_some():
+            self._flush()
 
     def step(self) -> float | None:
         """Do one short piece of work. Returns the seconds until the next is due, or None if none is."""
@@ -70,22 +80,41 @@ class IdleWork:
             self._flush_at = self._flush_at or time.monotonic() + FLUSH_SECONDS
             return 0
         if self._flush_at and time.monotonic() >= self._flush_at:
-            self._flush_at = None
-            self._cache.flush()
+            self._flush()
         if self._guesses and self._prefill(self._guesses[0]):
             return 0
         return self._flush_at and max(self._flush_at - time.monotonic(), 0)
 
+    def _flush(self) -> None:
+        self._flush_at = self._overdue_at = None
+        self._cache.flush()
+
+    def _is_worthwhile(self, guess: _Guess) -> bool:
+        """Not if it is there already, is too far off, or would cost another conversation its state."""
+        tokens, plan = guess.query.prompt.tokens, self._cache.plan(guess.query)
+        if not guess.turn <= plan.matched < len(tokens) or plan.position < guess.floor:
+            return False
+        return all(
+            slot.namespace == guess.query.namespace and common_prefix(slot.tokens, tokens) >= guess.turn > 0
+            for slot in self._cache.endangered(guess.query, plan)
+        )
+
     def _guess(self, query: Query) -> _Guess:
-        replies = [section.start for section in query.prompt.sections if section.role == "assistant"]
-        return _Guess(query, min([self._cache.plan(query).matched, *replies[-1:]]))
+        sections = query.prompt.sections
+        replies = [section.start for section in sections if section.role == "assistant"]
+        history = min([self._cache.plan(query).matched, *replies[-1:]])
+        turns = [
+            reply.start
+            for ask, reply in pairwise(sections)
+            if (ask.role, reply.role) == ("user", "assistant")
+        ]
+        return _Guess(query, history, turns[-1] if turns else history)
 
     def _prefill(self, guess: _Guess) -> bool:
         """False while it waits for the disk."""
         cache, query, tokens = self._cache, guess.query, guess.query.prompt.tokens
-        plan = None if self._lease else cache.plan(query)
-        if plan and (plan.matched == len(tokens) or plan.position < guess.floor):
-            self._guesses.popleft()  # it is there already, or too far off
+        if not self._lease and not self._is_worthwhile(guess):
+            self._guesses.popleft()
             return True
         lease = self._lease = self._lease or cache.open(query)
         if not cache.restore(lease):

@@ -65,7 +65,7 @@ class Job:
         """Prepare to wait again, and then to go on from what it has done."""
         prompt = self.request.prompt
         if self.generated:
-            prompt = replace(prompt, tokens=self.tokens[:], opener=len(self.tokens) - 1)
+            prompt = replace(prompt, tokens=self.tokens[:])
         reuse = self.request.reuse or self.generated > 0
         self.query = Query(prompt, self.request.namespace, reuse, reserve=self._reserve())
 

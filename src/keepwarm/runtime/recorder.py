@@ -15,6 +15,7 @@ from keepwarm.cache.lease import Lease
 from keepwarm.cache.placement import landmarks
 from keepwarm.cache.plan import Query
 from keepwarm.cache.prefix_cache import PrefixCache
+from keepwarm.cache.slot import Slot
 from keepwarm.engine.context import Chunk, Context
 from keepwarm.engine.state import Snapshots
 from keepwarm.errors import SetupError
@@ -104,8 +105,8 @@ class RecordedCache(PrefixCache):
         self._opened[lease], self._rested = (opened, self._rested), False
         return lease
 
-    def save_some(self) -> bool:
-        self._rested = not super().save_some()
+    def save_some(self, slots: list[Slot] | None = None) -> bool:
+        self._rested = not super().save_some(slots)
         return not self._rested
 
     def close(self, lease: Lease, *, parked: bool = False) -> None:

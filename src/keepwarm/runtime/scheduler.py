@@ -9,7 +9,7 @@ from keepwarm.cache.prefix_cache import PrefixCache
 from keepwarm.engine.constraint import Logits
 from keepwarm.engine.context import Chunk, Context
 from keepwarm.errors import EngineFailure, KeepwarmError, PoolFull
-from keepwarm.runtime.batch import fill_batch
+from keepwarm.runtime.batch import MOVE_GAP_SECONDS, fill_batch
 from keepwarm.runtime.idle import IdleWork
 from keepwarm.runtime.job import Job
 from keepwarm.runtime.pace import Pace
@@ -48,12 +48,16 @@ class Scheduler:
                 self.statistics.cancelled_tokens += progress.processed - progress.cached
             self._end(job)
         self._admit()
+        clearing_way = self._may_admit
         for job, lease in self.running.items():
             if not lease.restored and self.cache.restore(lease):
                 job.report(lease)
                 self._may_admit |= self.waiting.is_awaited(lease)
-        if batch := fill_batch(self.running, self._context.batch_size, self.pace):
+        if batch := fill_batch(self.running, self._context.batch_size, self.pace, clearing_way):
             self._decode(batch)
+            self.idle.catch_up()
+            return 0
+        if self._may_admit:
             return 0
         pause = None if self.running else self.idle.step()
         disk = self.cache.storage.disk
@@ -64,15 +68,28 @@ class Scheduler:
         self.idle.forget()
         for job in (*self.waiting, *self.running):
             self._end(job, error, trusted=trusted)
+        if not trusted:
+            self.cache.reset()
 
     def _admit(self) -> None:
         while self._may_admit and (job := self.waiting.next(self.running.values())):
+            if self.running and not self._clear_way(job):
+                return
             job.start()
             lease = self.running[job] = self.cache.open(job.query)
             self.waiting.remove(job)
             self.waiting.announce(lease)
             self.cache.vacate_saved()
         self._may_admit = False
+
+    def _clear_way(self, job: Job) -> bool:
+        """Copy out what the job will displace, for a moment: all at once, it would stall the others."""
+        endangered = self.cache.endangered(job.query, self.cache.plan(job.query))
+        deadline = time.monotonic() + MOVE_GAP_SECONDS
+        while endangered and self.cache.save_some(endangered):
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def _decode(self, batch: dict[Job, Chunk]) -> None:
         started = time.monotonic()

@@ -155,10 +155,7 @@ class Service:
         self._draining = True
         self._worker.stop()
         with self._resources:
-            if self.store:
-                while self._scheduler.cache.vacate():
-                    pass
-                self._scheduler.cache.flush()
+            self._scheduler.cache.shut_down()
 
     def _ends_line(self, token: int) -> bool:
         return b"\n" in self.vocabulary.piece(token)

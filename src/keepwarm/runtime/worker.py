@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from keepwarm.errors import EngineFailure, ShuttingDown
+from keepwarm.errors import EngineFailure, KeepwarmError, ShuttingDown
 from keepwarm.runtime.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,20 @@ class Worker:
             try:
                 self._receive(pause)
                 if self._stopping or (self._deadline and time.monotonic() >= self._deadline):
-                    self._scheduler.abort(ShuttingDown("the server is shutting down"))
+                    self._abort(ShuttingDown("the server is shutting down"))
                 pause = self._scheduler.step()
             except Exception:
                 log.exception("the scheduler failed; its requests are dropped")
-                self._scheduler.abort(EngineFailure("internal error: see the server's log"), trusted=False)
+                self._abort(EngineFailure("internal error: see the server's log"), trusted=False)
                 pause = None
+        self._abort(ShuttingDown("the server is shutting down"))
+
+    def _abort(self, error: KeepwarmError, *, trusted: bool = True) -> None:
+        """The thread must outlive even this, or every later request would hang."""
+        try:
+            self._scheduler.abort(error, trusted=trusted)
+        except Exception:
+            log.exception("the scheduler could not clean up")
 
     def _receive(self, pause: float | None) -> None:
         if pause != 0:
