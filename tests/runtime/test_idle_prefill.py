@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 import time
 from dataclasses import replace
@@ -18,7 +19,7 @@ from tests.support.service import KINDS, ROUNDING, collect, ids, request, runnin
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "lines": {"type": "array"}}}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}}]
-THOUGHT = "The answer should be in the notes, so I will read those first."
+THOUGHT = "The notes will say."
 CALL = xml_call("read", path="notes/café.txt", lines="[1,20]")  # the template writes "[1, 20]"
 RESULT = "It opens at nine."
 OPENER = "<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -66,10 +67,10 @@ class Client:
         return [token["id"] for token in choice["logprobs"]["content"]]
 
     def run_a_tool(self):
-        """The model spells its call in ordinary tokens, a character in each."""
+        """The model spells the call's marker in ordinary tokens, and the tool's name letter by letter."""
         text = f"{THOUGHT}\n</think>\n\n{CALL}"
-        letters = {letter: tokenize(self.server, letter) for letter in set(CALL)}
-        odd = tokenize(self.server, text.removesuffix(CALL)) + [t for letter in CALL for t in letters[letter]]
+        pieces = re.sub("(?<=<tool)|read", lambda match: "|".join(["", *match[0], ""]), text).split("|")
+        odd = [token for piece in pieces for token in tokenize(self.server, piece)]
         assert odd != tokenize(self.server, text)
         assert self.hear("root ::= " + " ".join(f"<[{token}]>" for token in odd))[:-1] == odd
         (call,) = self.messages[-1]["tool_calls"]
@@ -97,6 +98,7 @@ class Client:
         while looks[-5:] != [(count := prefilled(self.server), False)] * 5 or count == before:
             assert time.monotonic() < deadline, "nothing was prefilled"
             looks.append((count, self._busy()))
+            time.sleep(0.02)
 
     def _busy(self):
         return any(slot["is_processing"] for slot in self.server.client.get("/slots").json())
