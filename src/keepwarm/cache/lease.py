@@ -4,6 +4,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from keepwarm.cache.account import Account
 from keepwarm.cache.node import Blob
 from keepwarm.cache.outcome import Outcome, Source
 from keepwarm.cache.plan import Load, Plan, Query
@@ -18,13 +19,12 @@ class Lease:
     slot: Slot
     plan: Plan
     visit: Visit
-    turns: list[int]  # where earlier prompts that this one contains had their openers
-    outcome: Outcome  # whole once the restore is done
+    account: Account
+    outcome: Outcome = field(default_factory=Outcome)  # known once the restore is done
     restored: bool = False
     loads: deque[Load] = field(default_factory=deque)  # those still to do
     reads: dict[Blob, Future[State]] = field(default_factory=dict)
     sources: dict[Source, int] = field(default_factory=dict)
-    damaged: int = 0  # the position of a plan whose state turned out to be damaged
     held: list[Blob] = field(default_factory=list)
     fork: int = 0  # where it leaves a path that another prompt took
     places: set[int] = field(default_factory=set)  # where batches must stop, for checkpoints

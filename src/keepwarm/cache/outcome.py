@@ -1,6 +1,6 @@
 """What the cache did for one request, and why the rest had to be evaluated."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,12 +18,3 @@ class Outcome:
     causes: Mapping[Cause, int] = field(default_factory=dict)  # adds up to the tokens evaluated
     seen: int = 0  # leading tokens that any remembered prompt began with, evicted or not
     earlier: Tokens = field(default_factory=as_tokens)  # how the latest such prompt went on from `seen`
-
-
-def apportion(restored: int, length: int, reaches: Iterable[tuple[Cause, int]]) -> dict[Cause, int]:
-    """Each cause explains the tokens up to its position that no earlier one did. The rest are new."""
-    causes: dict[Cause, int] = {}
-    for cause, reach in (*reaches, ("new", length)):
-        if (reach := min(reach, length)) > restored:
-            causes[cause], restored = causes.get(cause, 0) + reach - restored, reach
-    return causes

@@ -6,10 +6,11 @@ A request is planned, opened in a slot, restored, advanced batch by batch, and c
 from collections.abc import Callable
 from dataclasses import replace
 
+from keepwarm.cache.account import Account
 from keepwarm.cache.history import History
 from keepwarm.cache.lease import Lease
 from keepwarm.cache.node import Blob
-from keepwarm.cache.outcome import Cause, Outcome, apportion
+from keepwarm.cache.outcome import Outcome
 from keepwarm.cache.placement import NEAR_TOKENS, STRIDE_TOKENS, fork_place, landmarks
 from keepwarm.cache.plan import Plan, Planner, Query
 from keepwarm.cache.protection import Protection
@@ -19,7 +20,7 @@ from keepwarm.cache.retention import Retention, Visit
 from keepwarm.cache.sequences import Sequences
 from keepwarm.cache.slot import Footprint, Slot, cells_used
 from keepwarm.cache.storage import Storage
-from keepwarm.cache.tree import Match, node_at
+from keepwarm.cache.tree import node_at
 from keepwarm.prompt import Tokens, common_prefix
 from keepwarm.settings import CacheSettings
 from keepwarm.store.record import Store
@@ -56,10 +57,8 @@ class PrefixCache:
         """How a request would fare now, if every load succeeded. Nothing changes."""
         match = self.storage.tree.match(query.namespace, query.prompt.tokens)
         plan = self._planner.plan(query, match)
-        outcome, turns = self._recall(query, match, plan)
-        causes = self._causes(query, plan, outcome.seen, turns, damaged=0)
-        sources = plan.sources(self._sequences.has_rows)
-        return replace(outcome, restored=plan.position, sources=sources, causes=causes)
+        account = Account.open(self.history, query, match, plan.matched, self._enabled)
+        return account.settle(plan, plan.sources(self._sequences.has_rows))
 
     def claim(self, query: Query, plan: Plan) -> list[Blob]:
         """Keep what a waiting request will restore from, until `storage.release` is given the claim."""
@@ -105,11 +104,10 @@ class PrefixCache:
         match = self.storage.tree.match(query.namespace, tokens)
         plan = self._planner.plan(query, match)
         self._planner.explain(query, match, plan)
-        outcome, turns = self._recall(query, match, plan)
-        visit = Visit(
-            query.prompt, 0 if query.speculative else query.prompt.opener, outcome.seen, bool(turns)
-        )
-        lease = Lease(query, self._choose_slot(query, plan), plan, visit, turns, outcome)
+        account = Account.open(self.history, query, match, plan.matched, self._enabled)
+        asked = 0 if query.speculative else query.prompt.opener
+        visit = Visit(query.prompt, asked, account.seen, returning=account.last_turn > 0)
+        lease = Lease(query, self._choose_slot(query, plan), plan, visit, account)
         if match.length < len(tokens) and match.branches():
             lease.fork = match.length
         if self._sequences.has_checkpoints and self._enabled and not query.speculative:
@@ -217,31 +215,6 @@ class PrefixCache:
             self.history.clear(namespace)
             self.storage.clear(namespace)
 
-    def _recall(self, query: Query, match: Match, plan: Plan) -> tuple[Outcome, list[int]]:
-        """What is known of a prompt before its restore, and where its earlier turns ended."""
-        tokens = query.prompt.tokens
-        recalled, turns = self.history.recall(query.namespace, tokens)
-        seen = max(plan.matched, recalled.length)
-        asked = max((min(node.end, match.length) for node in match.path if node.asked_for), default=0)
-        # The history is bounded and starts empty, so the tree can know more.
-        earlier = recalled if recalled.length >= asked else match
-        continuation = earlier.continuation() if earlier.length == seen else tokens[:0]
-        return Outcome(plan.matched, seen=seen, earlier=continuation), turns
-
-    def _causes(
-        self, query: Query, plan: Plan, seen: int, turns: list[int], damaged: int
-    ) -> dict[Cause, int]:
-        length = len(query.prompt.tokens)
-        reaches: list[tuple[Cause, int]] = [
-            ("disabled", 0 if query.reuse and self._enabled else seen),
-            ("corrupt", damaged),
-            ("below_threshold", plan.refused),
-            ("evicted", max((turn for turn in turns if turn < length), default=0)),
-            ("no_checkpoint", plan.matched),
-            ("evicted", seen),
-        ]
-        return apportion(plan.position, length, reaches)
-
     def _choose_slot(self, query: Query, plan: Plan) -> Slot:
         donor = plan.donor
         if donor and not donor.busy and (query.speculative or plan.extends or self._rewinds(plan, donor)):
@@ -276,16 +249,14 @@ class PrefixCache:
 
     def _start(self, lease: Lease) -> None:
         """Settle the account of a finished restore, and place the checkpoint for its fork."""
-        plan, outcome, tokens = lease.plan, lease.outcome, lease.query.prompt.tokens
+        plan, tokens = lease.plan, lease.query.prompt.tokens
         source = [blob for blob in lease.held if blob.is_checkpoint]
         held, lease.held = lease.held, self.storage.hold(source)
         self.storage.release(held)
         lease.restored, lease.last_checkpoint = True, plan.position
         if lease.places and lease.fork > plan.position + NEAR_TOKENS:
             lease.places.add(fork_place(tokens, lease.fork, {plan.position, *lease.places}, self._ends_line))
-        sources = {source: count for source, count in lease.sources.items() if count}
-        causes = self._causes(lease.query, plan, outcome.seen, lease.turns, lease.damaged)
-        lease.outcome = replace(outcome, restored=plan.position, sources=sources, causes=causes)
+        lease.outcome = lease.account.settle(plan, lease.sources)
         self._visit(lease)
         if plan.position in lease.places:
             self._checkpoint(lease)

@@ -111,7 +111,9 @@ class Restorer:
         try:
             state = lease.reads.pop(blob).result()
         except Unreadable as error:
-            lease.damaged = max(lease.damaged, lease.plan.position if isinstance(error, Damaged) else 0)
+            lease.account.damaged = max(
+                lease.account.damaged, lease.plan.position if isinstance(error, Damaged) else 0
+            )
             self._storage.lose(blob)
             raise PlanFailed from error
         if blob.state is None and Room(self._storage, blob).make_cheaply():
@@ -131,6 +133,6 @@ class Restorer:
             if isinstance(error, PoolFull):
                 raise PlanFailed(load.start - load.blob.is_checkpoint) from error
             log.warning("saved state was refused, and will be computed again: %s", error)
-            lease.damaged = max(lease.damaged, lease.plan.position)
+            lease.account.damaged = max(lease.account.damaged, lease.plan.position)
             self._storage.lose(load.blob)
             raise PlanFailed from error

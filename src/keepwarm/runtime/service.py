@@ -16,7 +16,7 @@ from keepwarm.chat.reply.formats import choose_format
 from keepwarm.engine.context import Context
 from keepwarm.engine.fit import pool_tokens
 from keepwarm.engine.model import ENGINE_VERSION, Model
-from keepwarm.engine.probe import probe
+from keepwarm.engine.probe import Probed, probe
 from keepwarm.errors import ContextOverflow, InvalidRequest, QueueFull, ShuttingDown
 from keepwarm.prompt import Prompt, extremes
 from keepwarm.runtime.generation import Generation
@@ -28,7 +28,7 @@ from keepwarm.runtime.startup import default_sampling, describe_cache, without_c
 from keepwarm.runtime.statistics import Load, Usage
 from keepwarm.runtime.worker import Worker
 from keepwarm.settings import Settings
-from keepwarm.store.disk import open_store
+from keepwarm.store.disk import DiskStore, open_store
 
 log = logging.getLogger(__name__)
 
@@ -66,21 +66,8 @@ class Service:
             self.context = context.size
             probed = probe(context)
             describe_cache(probed, settings.cache)
-            # State reaches the disk through RAM, so with no RAM there is no disk tier.
-            sized = replace(settings, engine=replace(settings.engine, context=context.size))
-            state_format = f"{ENGINE_VERSION}/{probed.state.kind}"
-            self.store = open_store(sized, state_format) if settings.cache.ram != 0 else None
-            if self.store:
-                resources.callback(self.store.close)
-            make_cache: Callable[..., PrefixCache] = PrefixCache
-            if settings.record:
-                recorder = resources.enter_context(contextlib.closing(Recorder(settings.record)))
-                recorder.begin(context, probed.state, settings.cache, self.store.cap if self.store else 0)
-                make_cache = partial(RecordedCache, recorder)
-            with without_collection():
-                cache = make_cache(
-                    probed.state, settings.cache, time.time, self.store, self._ends_line, self._worker.wake
-                )
+            self.store = self._open_store(probed, resources)
+            cache = self._make_cache(context, probed, resources)
             self._scheduler = Scheduler(context, cache, self._ended)
             self.statistics = self._scheduler.statistics
             self._worker.start(self._scheduler)
@@ -156,6 +143,24 @@ class Service:
         self._worker.stop()
         with self._resources:
             self._scheduler.cache.shut_down()
+
+    def _open_store(self, probed: Probed, resources: contextlib.ExitStack) -> DiskStore | None:
+        settings = replace(self.settings, engine=replace(self.settings.engine, context=self.context))
+        # State reaches the disk through RAM, so with no RAM there is no disk tier.
+        store = (
+            open_store(settings, f"{ENGINE_VERSION}/{probed.state.kind}") if settings.cache.ram != 0 else None
+        )
+        return store and resources.enter_context(contextlib.closing(store))
+
+    def _make_cache(self, context: Context, probed: Probed, resources: contextlib.ExitStack) -> PrefixCache:
+        settings = self.settings.cache
+        make: Callable[..., PrefixCache] = PrefixCache
+        if self.settings.record:
+            recorder = resources.enter_context(contextlib.closing(Recorder(self.settings.record)))
+            recorder.begin(context, probed.state, settings, self.store.cap if self.store else 0)
+            make = partial(RecordedCache, recorder)
+        with without_collection():
+            return make(probed.state, settings, time.time, self.store, self._ends_line, self._worker.wake)
 
     def _ends_line(self, token: int) -> bool:
         return b"\n" in self.vocabulary.piece(token)
