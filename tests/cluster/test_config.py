@@ -1,11 +1,13 @@
 """The Serve config file builds the application that it describes. No Ray is started."""
 
+import socket
 from pathlib import Path
 
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
+from keepwarm.cli.app import parse
 from keepwarm.cli.cluster import build
 from keepwarm.cluster import deployments
 from keepwarm.errors import SetupError
@@ -42,3 +44,15 @@ def test_each_replica_asks_for_its_gpus(arguments, monkeypatch):
 def test_a_wrong_argument_is_named(arguments, change, message):
     with pytest.raises(SetupError, match=message):
         build(arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("local", "HOST:PORT"), ("ray://127.0.0.1:{}", "HOST:PORT"), ("127.0.0.1:{}", "no Ray answers")],
+)
+def test_a_wrong_address_is_refused_at_once(address, message):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        given = parse(["cluster", "--replicas", "1", "--address", address.format(unheard.getsockname()[1])])
+        with pytest.raises(SetupError, match=message):
+            given.run(given)

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import logging
 import shlex
+import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -45,8 +46,8 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("ray"):
         raise SetupError("a cluster needs Ray Serve: install it with `pip install 'keepwarm[cluster]'`")
-    if "://" in (arguments.address or ""):
-        raise SetupError("--address: give HOST:PORT or auto, and run this on a machine of that cluster")
+    if arguments.address not in (None, "auto"):
+        _check_address(arguments.address)
     layout = _layout(arguments)
     from keepwarm.cluster.server import serve_cluster
 
@@ -67,6 +68,17 @@ def build(config: Mapping[str, Any]) -> Any:
     layout = _layout(arguments)
     cpus = layout.settings.engine.threads or 1
     return application(replace(layout, cpus=cpus, gpus=arguments.gpus_per_replica or 0))
+
+
+def _check_address(address: str) -> None:
+    """Ray would keep trying a wrong one for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isdecimal() and len(port) < 6 and int(port) < 2**16):
+        raise SetupError("--address: give HOST:PORT or auto, and run this on a machine of that cluster")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--address: no Ray answers at {address}: {error}") from None
 
 
 def _layout(arguments: argparse.Namespace) -> "Layout":

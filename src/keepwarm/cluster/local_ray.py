@@ -46,11 +46,13 @@ def local_ray() -> Iterator[str]:
             start_new_session=True,
             text=True,
         )
-    with keeper:
-        assert keeper.stdout
+    assert keeper.stdout
+    try:
         if not (address := keeper.stdout.readline().strip()):
             raise SetupError(f"Ray did not start: {errors} says why")
         yield address
+    finally:
+        keeper.communicate()
 
 
 def confine_replica() -> None:
