@@ -16,7 +16,7 @@ endif
 	@exec $(BIN)/keepwarm serve $(if $(filter %.gguf,$(MODEL)),-m,-hf) "$(MODEL)" $(ARGS)
 
 test: .venv/installed-dev $(LLAMA_SOURCE)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Kills a loaded server 200 times, after a longer fuzz of the disk store's reader.
 crash-loop: .venv/installed-dev

@@ -116,3 +116,11 @@ def test_the_reply_is_evaluated_as_it_will_come_back_while_the_client_is_away(se
         if (evaluated := counts(CHAT, send(server, CHAT, body | {"max_tokens": 0}))[1]) < 20:
             break
     assert evaluated < 20
+
+
+@pytest.mark.parametrize("route", [*GENERATING, "/completion"])
+def test_a_flood_of_text_is_refused_with_an_estimate_of_its_length(server, route):
+    text = "cache " * 200_000 + "\N{SNOWMAN}" * 200_000  # the snowmen take several tokens each, if counted
+    body = {"prompt": text} if route == "/completion" else asking(route, text)
+    error = server.client.post(route, json=body).json()["error"]
+    assert error["code"] == "context_length_exceeded" and 200_000 < error["n_prompt_tokens"] < 250_000

@@ -84,7 +84,7 @@ class ConversationBody(GenerationBody):
     def prepare(self, service: Service, owner: str) -> Prepared:
         vocabulary, reply_format = service.vocabulary, service.reply_format
         conversation = self.to_conversation()
-        rendered = service.renderer.render(conversation)
+        rendered = service.renderer.render(conversation, service.context)
         constraint = self._grammar(service, has_schema=conversation.output_schema is not None)
         if constraint is None:
             constraint = reply_constraint(reply_format, conversation, rendered.opener, vocabulary)

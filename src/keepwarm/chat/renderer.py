@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from keepwarm.chat.anticipation import next_conversations
 from keepwarm.chat.boundaries import Outline
 from keepwarm.chat.conversation import Conversation, Message
+from keepwarm.chat.overflow import refuse_flood
 from keepwarm.chat.switches import RESERVED
 from keepwarm.chat.template import CHATML, Template
 from keepwarm.chat.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ class Renderer:
     def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, str], settings: ChatSettings) -> None:
         if reserved := RESERVED.intersection(settings.template_kwargs):
             raise SetupError(f"--chat-template-kwargs may not set {', '.join(sorted(reserved))}")
-        self._settings = settings
+        self._vocabulary, self._settings = vocabulary, settings
         self._tokenizer = Tokenizer(vocabulary)
         bos, eos = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos)
         writers = [
@@ -49,9 +50,12 @@ class Renderer:
         self.source = self._with_tools.template.source
         self._warned = False
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation, context: int | None = None) -> Rendered:
+        """Given the context's size, it refuses early what is far too long for it."""
         conversation, writer = self._prepare(conversation)
         layout = writer.lay_out(conversation)
+        if context:
+            refuse_flood(self._vocabulary, layout.text, context)
         tokenized = self._tokenizer.tokenize(layout)
         if not tokenized.tokens:
             raise InvalidRequest("the chat template rendered an empty prompt")

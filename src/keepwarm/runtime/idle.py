@@ -14,6 +14,7 @@ from keepwarm.cache.prefix_cache import PrefixCache
 from keepwarm.engine.context import Chunk, Context
 from keepwarm.errors import EngineFailure, PoolFull
 from keepwarm.prompt import Prompt, common_prefix
+from keepwarm.runtime.memory import release_freed_memory
 from keepwarm.runtime.pace import Pace
 from keepwarm.runtime.statistics import Statistics
 
@@ -88,6 +89,7 @@ class IdleWork:
     def _flush(self) -> None:
         self._flush_at = self._overdue_at = None
         self._cache.flush()
+        release_freed_memory()
 
     def _is_worthwhile(self, guess: _Guess) -> bool:
         """Not if it is there already, is too far off, or would cost another conversation its state."""

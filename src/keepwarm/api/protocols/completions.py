@@ -15,6 +15,7 @@ from keepwarm.api.preparation import GenerationBody, Prepared
 from keepwarm.api.protocols.chat import DONE, ResponseFormat, StreamOptions
 from keepwarm.api.turn import Step, Turn
 from keepwarm.api.wire import Json, data_frame, new_id
+from keepwarm.chat.overflow import refuse_flood
 from keepwarm.chat.reply.grammar import schema_constraint
 from keepwarm.engine.vocabulary import Vocabulary
 from keepwarm.errors import InvalidRequest
@@ -92,6 +93,8 @@ class CompletionBody(GenerationBody):
         constraint = self._grammar(service, has_schema=schema is not None)
         if schema is not None:
             constraint = schema_constraint(schema, service.vocabulary)
+        for text in (piece for piece in self.prompt if isinstance(piece, str)):
+            refuse_flood(service.vocabulary, text, service.context)
         return Prepared(self._request(service, owner, self.to_prompt(service), constraint))
 
     def logprob_count(self) -> int | None:
