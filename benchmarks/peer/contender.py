@@ -1,8 +1,6 @@
 """A server under test, driven through the routes that both servers have."""
 
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
-
-from tests.support.server import Server, clean_environment, free_port
+from tests.support.server import Server, launch
 
 Json = dict[str, Any]
 OURS = "keepwarm"
@@ -28,23 +24,12 @@ class Contender:
         self, model: Path, *, context: int = 32768, slots: int = 1, ram: int = 8192, folder: str | None = None
     ) -> Iterator[Server]:
         """keepwarm runs as it ships, with its disk tier, unless the workload limits the cache."""
-        with tempfile.TemporaryDirectory() as scratch:
-            port, log_file = free_port(), Path(scratch, "log")
-            flags = ["-m", model, "--port", port, "-c", context, "-np", slots, "--cache-ram", ram]
-            if self.name == OURS:
-                flags += ["--cache-dir", folder or Path(scratch, "cache")]
-                flags += ["--cache-disk", 0] if ram < 8192 else []
-            with log_file.open("wb") as log:
-                command = [*self.command, *map(str, flags)]
-                process = subprocess.Popen(command, stdout=log, stderr=log, env=clean_environment())
-            url = f"http://127.0.0.1:{port}"
-            with httpx.Client(base_url=url, timeout=1800, trust_env=False) as client:
-                server = Server(url, client, process, log_file)
-                try:
-                    server.wait_until_healthy()
-                    yield server
-                finally:
-                    server.stop()
+        flags = ["-m", model, "--port", "{port}", "-c", context, "-np", slots, "--cache-ram", ram]
+        if self.name == OURS:
+            flags += ["--cache-dir", folder or "{scratch}", *(["--cache-disk", 0] if ram < 8192 else [])]
+        with launch([*self.command, *flags]) as server:
+            server.client.timeout = None
+            yield server
 
 
 def contenders(peer: Path, threads: int) -> list[Contender]:

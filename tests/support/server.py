@@ -6,8 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,16 +60,13 @@ def clean_environment() -> dict[str, str]:
 
 
 @contextmanager
-def serve(
-    model: Path, *flags: object, command: str = "serve", env: Mapping[str, str] | None = None
-) -> Iterator[Server]:
-    """Serve on a free port, with one thread and a scratch cache folder. `flags` override those."""
+def launch(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Run a server until the block ends. `{port}` and `{scratch}` in the command are filled in."""
     with tempfile.TemporaryDirectory(prefix="keepwarm-") as scratch:
         port, log_file = free_port(), Path(scratch, "server.log")
-        arguments = ["-m", model, "--port", port, "-t", 1, "-c", 16384, "--cache-dir", Path(scratch, "cache")]
         with log_file.open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "keepwarm", command, *map(str, [*arguments, *flags])],
+                [str(word).replace("{port}", str(port)).replace("{scratch}", scratch) for word in command],
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env={**clean_environment(), **(env or {})},
@@ -82,3 +79,11 @@ def serve(
                 yield server
             finally:
                 server.stop()
+
+
+def serve(
+    model: Path, *flags: object, command: str = "serve", env: Mapping[str, str] | None = None
+) -> AbstractContextManager[Server]:
+    """Serve on a free port, with one thread and a scratch cache folder. `flags` override those."""
+    defaults = ["-m", model, "--port", "{port}", "-t", 1, "-c", 16384, "--cache-dir", "{scratch}/cache"]
+    return launch([sys.executable, "-u", "-m", "keepwarm", command, *defaults, *flags], env)
