@@ -1,4 +1,4 @@
-# keepwarm on an existing Ray cluster: `serve deploy deploy/serve.yaml`. docs/cluster.md has the details.
+# keepwarm on an existing Ray cluster: `serve run deploy/serve.yaml`. docs/cluster.md has the details.
 # Every machine needs keepwarm[cluster], with an engine built for its GPUs.
 
 proxy_location: HeadOnly

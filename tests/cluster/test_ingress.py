@@ -216,4 +216,4 @@ def test_without_the_extra_the_command_says_how_to_get_it():
         "from keepwarm.cli import main; sys.exit(main(['cluster', '-m', 'x', '--replicas', '2']))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 1 and "pip install 'keepwarm[cluster]'" in result.stderr
+    assert result.returncode == 1 and "pip install '.[cluster]'" in result.stderr

@@ -45,7 +45,7 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("ray"):
-        raise SetupError("a cluster needs Ray Serve: install it with `pip install 'keepwarm[cluster]'`")
+        raise SetupError("a cluster needs keepwarm[cluster]: in a checkout, run `pip install '.[cluster]'`")
     if arguments.address not in (None, "auto"):
         _check_address(arguments.address)
     layout = _layout(arguments)
