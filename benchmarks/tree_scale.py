@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 
+from keepwarm.cache.node import Rank
 from keepwarm.cache.plan import Query
 from keepwarm.prompt import Prompt, as_tokens
 from keepwarm.settings import CacheSettings
@@ -24,8 +25,11 @@ class FullCache:
         self._count, self._asked, self._made, self._rng = count, 0, count, random.Random(0)
         for number in range(count):
             self._ask(number)
-        ram = self.server.cache.storage.ram
-        ram.budget = ram.used
+        storage = self.server.cache.storage
+        # Speculation goes first, and the larger cache would have nothing else to evict.
+        while (victim := storage.ram.victim(None)) and victim.worth < Rank.TRIAL:
+            storage.evict(victim)
+        storage.ram.budget = storage.ram.used
 
     def seconds_per_request(self) -> float:
         """Half the requests repeat a recent prompt. The others are new, and each evicts one."""

@@ -57,6 +57,7 @@ def test_chat_logprobs_cover_every_token_streamed_or_not(server):
     assert [step["id"] for entry in logprobs for step in entry["content"]] == ids
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_openai_completions_stream_what_they_return(openai_client):
     options = {"model": "x", "prompt": "one", "max_tokens": 5, "seed": 7, "logprobs": 2}
     choice = openai_client.completions.create(**options).choices[0]

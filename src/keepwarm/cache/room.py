@@ -23,7 +23,7 @@ class Room:
         """`staying` are the slots that will go on holding their rows."""
         if self.make_cheaply():
             return True
-        if not self._is_possible():
+        if not self._is_possible() or self._blob.worth < Rank.TRIAL:  # speculation must come cheaply
             return False
         for copy in () if self._ram.is_crowded(self._blob) else self._copies(staying):
             self._storage.evict(copy)
