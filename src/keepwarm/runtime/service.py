@@ -24,7 +24,7 @@ from keepwarm.runtime.job import Job
 from keepwarm.runtime.recorder import RecordedCache, Recorder
 from keepwarm.runtime.request import Finished, Request
 from keepwarm.runtime.scheduler import Scheduler
-from keepwarm.runtime.startup import default_sampling, describe_cache, without_collection
+from keepwarm.runtime.startup import default_sampling, describe_cache, on_passing_thread, without_collection
 from keepwarm.runtime.statistics import Load, Usage
 from keepwarm.runtime.worker import Worker
 from keepwarm.settings import Settings
@@ -64,7 +64,7 @@ class Service:
             context = Context(self.model, settings.engine, pool_tokens(self.model, settings))
             resources.callback(context.close)
             self.context = context.size
-            probed = probe(context)
+            probed = on_passing_thread(lambda: probe(context))
             describe_cache(probed, settings.cache)
             self.store = self._open_store(probed, resources)
             cache = self._make_cache(context, probed, resources)
@@ -157,7 +157,8 @@ class Service:
         make: Callable[..., PrefixCache] = PrefixCache
         if self.settings.record:
             recorder = resources.enter_context(contextlib.closing(Recorder(self.settings.record)))
-            recorder.begin(context, probed.state, settings, self.store.cap if self.store else 0)
+            disk = self.store.cap if self.store else 0
+            on_passing_thread(lambda: recorder.begin(context, probed.state, settings, disk))
             make = partial(RecordedCache, recorder)
         with without_collection():
             return make(probed.state, settings, time.time, self.store, self._ends_line, self._worker.wake)

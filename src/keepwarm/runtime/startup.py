@@ -2,14 +2,17 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from keepwarm.engine.probe import Probed
 from keepwarm.settings import MIB, CacheSettings, Sampling
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Four client markers, the tools, the leading instructions and the whole prompt.
 PREFIXES_PER_REQUEST = 7
@@ -52,6 +55,16 @@ def describe_cache(probed: Probed, settings: CacheSettings) -> None:
                 "%s leaves room for %d shared prefixes, but one request can have %d: expect misses",
                 *(flag, cap, PREFIXES_PER_REQUEST),
             )
+
+
+def on_passing_thread(task: Callable[[], T]) -> T:
+    """For decoding before the engine's thread starts.
+
+    OpenMP keeps a team for each living thread that has decoded. With a second team it counts more threads
+    than cores, and sleeps at every barrier instead of spinning, which slows generation.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(task).result()
 
 
 @contextmanager
