@@ -119,3 +119,12 @@ def test_extreme_settings_never_yield_a_token_that_is_ruled_out(draw):
         settings = dict(zip(extremes, values, strict=True))
         tokens = draw(2, [1000], "root ::= <[1000-1002]>{9}", repeat_last_n=2**31 - 1, seed=0, **settings)
         assert set(tokens) <= {1000, 1002, *({1001} - settings["logit_bias"].keys())}, settings
+
+
+@pytest.mark.parametrize("top_k", [1, 5, 40])
+def test_every_one_of_the_top_k_is_drawn_and_no_other(vocabulary, top_k):
+    logits = np.random.default_rng(top_k).uniform(0, 1, vocabulary.size).astype(np.float32)
+    logits[-1] = logits[0] = 1  # the vocabulary's ends too
+    sampling = Sampling(top_k=top_k + 1, top_p=1, min_p=0, seed=0)
+    sampler = Sampler(vocabulary, sampling, None, as_tokens([1]), 100)
+    assert {sampler.sample(logits) for _ in range(600)} == set(np.argsort(-logits)[: top_k + 1].tolist())

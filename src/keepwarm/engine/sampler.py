@@ -13,6 +13,7 @@ from keepwarm.errors import EngineFailure, InvalidRequest
 from keepwarm.prompt import Tokens
 from keepwarm.settings import Sampling
 
+_BLOCKS = 256
 _COLDEST = 1e-6  # dividing by less overflows the logits
 _STRONGEST_BIAS = 1e5  # as good as infinite; from about 3e8, the engine's sort overflows and misplaces it
 
@@ -33,13 +34,13 @@ class Sampler:
         bias = {token: min(value, _STRONGEST_BIAS) for token, value in sampling.logit_bias.items()}
         bias |= dict.fromkeys(banned, -np.inf)
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        self._tokens = np.arange(vocabulary.size, dtype=np.int32)
 
         penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         window = limit if sampling.repeat_last_n < 0 else min(sampling.repeat_last_n, limit)
         penalised = window > 0 and penalties != (1, 0, 0)
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
         self._greedy = not temperature and not penalised and sampling.typical_p >= 1
+        self._top_k = 0 if penalised else sampling.top_k  # penalties come first, and change the order
         seed = llama_cpp.LLAMA_DEFAULT_SEED if sampling.seed is None else sampling.seed % 2**32
         stages = [
             *(
@@ -84,9 +85,18 @@ class Sampler:
             raise InvalidRequest("no token can come next: the grammar or logit_bias rules out every one")
         if self._greedy:
             return best
-        token = Candidates(self._tokens, logits).apply(self._chain).selected
+        token = self._candidates(logits).apply(self._chain).selected
         # Extreme settings can overflow inside the chain; a token that is ruled out must still not come.
         return token if logits[token] > -np.inf else best
+
+    def _candidates(self, logits: Logits) -> Candidates:
+        """Handing the engine the whole vocabulary costs more than the draw, and top-k needs few of it."""
+        if not 0 < self._top_k <= _BLOCKS <= len(logits):
+            return Candidates(np.arange(len(logits)), logits)
+        # At least k logits reach the k-th highest of the blocks' peaks.
+        peaks = logits[: len(logits) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1).max(axis=1)
+        tokens = np.flatnonzero(logits >= np.partition(peaks, -self._top_k)[-self._top_k])
+        return Candidates(tokens, logits[tokens])
 
 
 def _suppressed(vocabulary: Vocabulary) -> list[int]:

@@ -6,7 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 from keepwarm.errors import KeepwarmError
-from keepwarm.runtime.request import Event, Finished, Progress
+from keepwarm.runtime.request import Event, Finished, Progress, Token
+
+# Tokens that come faster than this are sent together: each wake-up of the loop takes a core from the engine.
+_REST_SECONDS = 0.03
 
 
 class Generation:
@@ -19,7 +22,7 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._error: KeepwarmError | None = None
-        self._ended = False
+        self._ended = self._resting = False
         self._ready = asyncio.Event()
 
     @property
@@ -30,8 +33,12 @@ class Generation:
         """The events since the last call. The last of all is Finished, unless the request fails."""
         while True:
             error = self._error  # read first, so that no event sent before it is missed
-            if self._events and (self._stream or self._ended):
-                return [self._events.popleft() for _ in range(len(self._events))]
+            if self._events and self._is_due():
+                events = [self._events.popleft() for _ in range(len(self._events))]
+                if isinstance(events[-1], Token):
+                    self._resting = True
+                    self._loop.call_later(_REST_SECONDS, self._stop_resting)
+                return events
             if error:
                 raise error
             await self._ready.wait()
@@ -47,12 +54,19 @@ class Generation:
             self.progress = event
         self._events.append(event)
         self._ended = isinstance(event, Finished)
-        if self._stream or self._ended:
+        if self._is_due():
             self._signal()
 
     def fail(self, error: KeepwarmError) -> None:
         self._error, self._ended = error, True
         self._signal()
+
+    def _is_due(self) -> bool:
+        return self._ended or (self._stream and not self._resting)
+
+    def _stop_resting(self) -> None:
+        self._resting = False
+        self._ready.set()
 
     def _signal(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so no one is listening

@@ -52,6 +52,7 @@ class Service:
             self.model = Model(settings.model, settings.engine)
             resources.callback(self.model.close)
             self.vocabulary = self.model.vocabulary
+            _ = self.vocabulary.enders, self.vocabulary.controls  # or the first reply waits for these scans
             self.sampling = default_sampling(self.model.metadata, settings.sampling)
             self.vocabulary.check(self.sampling.logit_bias)
             self.renderer = Renderer(self.vocabulary, self.model.metadata, settings.chat)
