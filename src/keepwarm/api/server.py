@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import gc
 import logging
 import signal
 import socket
@@ -60,6 +61,7 @@ class _Server(uvicorn.Server):
         if not pinning.cancel():
             pinning.result()
         await super().startup(sockets)
+        gc.freeze()  # or each full collection stops every thread to scan the libraries and the loaded tree
         if not self.should_exit:
             announce(self._service.name, sockets or ())
 
