@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import gc
-import gc
 import logging
 import signal
 import socket
@@ -61,7 +60,6 @@ class _Server(uvicorn.Server):
         if not pinning.cancel():
             pinning.result()
         await super().startup(sockets)
-        gc.freeze()  # or each full collection stops every thread to scan the libraries and the loaded tree
         if not self.should_exit:
             announce(self._service.name, sockets or ())
 
