@@ -1,6 +1,7 @@
 """Alternate keepwarm and llama-server over the same work, and print medians with their range."""
 
 import argparse
+import gc
 import json
 import statistics
 import sys
@@ -38,6 +39,7 @@ def main() -> None:
     servers = [
         each for each in contenders(args.peer, args.threads) if each.name in (args.only or [each.name])
     ]
+    gc.disable()  # a pause in this process would count against the server
     samples: Samples = defaultdict(lambda: defaultdict(list))
     for name in args.workloads or WORKLOADS:
         if name.startswith("agents") and not args.conversations:

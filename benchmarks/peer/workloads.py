@@ -206,6 +206,7 @@ def long_prefill(contender: Contender, inputs: Inputs) -> Figures:
                 break
         done.set()
     return {
+        "median /health, ms": 1000 * statistics.median(checks),
         "slowest /health, ms": 1000 * max(checks),
         "longest gap, s": gap,
         "prefill, s": prefill.result()[1],
