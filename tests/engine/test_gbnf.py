@@ -7,16 +7,7 @@ import pytest
 
 from keepwarm.engine.candidates import Candidates
 from keepwarm.engine.gbnf import Gbnf, automaton
-from keepwarm.engine.model import Model
 from keepwarm.errors import InvalidRequest
-from keepwarm.settings import EngineSettings
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tiny_model):
-    model = Model(tiny_model("dense"), EngineSettings(), vocabulary_only=True)
-    yield model.vocabulary
-    model.close()
 
 
 def allowed(grammar, vocabulary):

@@ -2,16 +2,7 @@ import numpy as np
 import pytest
 
 from keepwarm.engine.guidance import Guidance
-from keepwarm.engine.model import Model
 from keepwarm.errors import InvalidRequest
-from keepwarm.settings import EngineSettings
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tiny_model):
-    model = Model(tiny_model("dense"), EngineSettings(), vocabulary_only=True)
-    yield model.vocabulary
-    model.close()
 
 
 def allowed(guidance, vocabulary):

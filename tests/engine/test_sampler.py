@@ -5,20 +5,12 @@ import numpy as np
 import pytest
 
 from keepwarm.engine.gbnf import Gbnf
-from keepwarm.engine.model import Model
 from keepwarm.engine.sampler import Sampler
 from keepwarm.errors import EngineFailure, InvalidRequest
 from keepwarm.prompt import as_tokens
-from keepwarm.settings import EngineSettings, Sampling
+from keepwarm.settings import Sampling
 
 BEST, SECOND, THIRD = 700, 800, 900
-
-
-@pytest.fixture(scope="module")
-def vocabulary(tiny_model):
-    model = Model(tiny_model("dense"), EngineSettings(), vocabulary_only=True)
-    yield model.vocabulary
-    model.close()
 
 
 @pytest.fixture

@@ -40,9 +40,6 @@ class Tier:
     def __iter__(self) -> Iterator[Blob]:
         return iter(self._entries)
 
-    def charge(self, blob: Blob) -> int:
-        return self._entries[blob].charge
-
     def add(self, blob: Blob, charge: int) -> None:
         entry = _Entry(blob.age, next(self._serials), Rank.HELD if blob.holds else blob.worth, charge)
         self._entries[blob], self._owners[entry.serial] = entry, blob
