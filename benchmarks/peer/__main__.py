@@ -3,15 +3,18 @@
 import argparse
 import gc
 import json
+import random
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
 
-from benchmarks.peer.contender import OURS, contenders
-from benchmarks.peer.workloads import WORKLOADS, Inputs
+from benchmarks.peer.contender import OURS, Contender, contenders
+from benchmarks.peer.workloads import WORKLOADS, Inputs, Workload
 from keepwarm.models.hub import fetch_model
 from tests.support.models import BUILD, SMOLLM2, random_model
 
@@ -45,31 +48,42 @@ def main() -> None:
         if name.startswith("agents") and not args.conversations:
             print(f"{name}: skipped, since it needs --conversations", file=sys.stderr)
             continue
-        for round_ in range(args.rounds):
-            first = round_ % len(servers)  # so that no server always runs after the same one
-            for server in servers[first:] + servers[:first]:
-                figures = WORKLOADS[name](server, inputs)
-                print(
-                    f"{name}, {server.name}: { ({key: round(value, 3) for key, value in figures.items()}) }",
-                    file=sys.stderr,
-                )
-                for figure, value in figures.items():
-                    samples[f"{name}: {figure}"][server.name].append(value)
-                if args.json:
-                    args.json.write_text(json.dumps(samples, indent=1), encoding="utf-8")
+        for _ in range(args.rounds):
+            for server, figure, value in take_turns(WORKLOADS[name], servers, inputs):
+                print(f"{name}, {server}: {figure}: {value:.5g}", file=sys.stderr)
+                samples[f"{name}: {figure}"][server].append(value)
+            if args.json:
+                args.json.write_text(json.dumps(samples, indent=1), encoding="utf-8")
     print_table(samples, [server.name for server in servers])
 
 
+def take_turns(
+    workload: Workload, servers: list[Contender], inputs: Inputs
+) -> Iterator[tuple[str, str, float]]:
+    """The servers alternate step by step, so a machine whose speed drifts treats them alike."""
+    with ExitStack() as stack:
+        runs = [(server, stack.enter_context(closing(workload(server, inputs)))) for server in servers]
+        while runs:
+            for server, steps in random.sample(runs, len(runs)):
+                with server.awake():
+                    figures = next(steps, None)
+                if figures is None:
+                    runs.remove((server, steps))
+                else:
+                    yield from ((server.name, *figure) for figure in figures.items())
+
+
 def print_table(samples: Samples, names: list[str]) -> None:
-    """Beside each peer's figure is how many times better keepwarm's is."""
-    print("| Work | " + " | ".join(names) + " |\n|---" + "|---" * len(names) + "|")
+    """Beside each peer's figure is how many times better keepwarm's is: the median over their turns."""
+    print("| Work | Samples | " + " | ".join(names) + " |\n|---|---" + "|---" * len(names) + "|")
     for figure, by_server in samples.items():
-        cells = []
+        cells = [str(max(map(len, by_server.values())))]
         for name in names:
             values = by_server.get(name)
             cells.append(_summary(values) if values else "")
             if values and name != OURS and OURS in by_server:
-                ratio = statistics.median(values) / statistics.median(by_server[OURS])
+                pairs = zip(values, by_server[OURS], strict=True)
+                ratio = statistics.median(theirs / ours for theirs, ours in pairs)
                 cells[-1] += f", **{1 / ratio if figure.endswith('/s') else ratio:.2f}x**"
         print(f"| {figure} | " + " | ".join(cells) + " |")
 

@@ -4,9 +4,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from tests.support.server import Server, launch
 
@@ -18,18 +20,40 @@ OURS = "keepwarm"
 class Contender:
     name: str
     command: list[str]
+    processes: list[psutil.Process] = field(default_factory=list)
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Outside this, its processes are suspended: they neither slow the others nor gain idle time."""
+        for process in self.processes:
+            process.resume()
+        yield
+        for process in self.processes:
+            process.suspend()
 
     @contextmanager
     def serve(
-        self, model: Path, *, context: int = 32768, slots: int = 1, ram: int = 8192, folder: str | None = None
+        self,
+        model: Path,
+        *,
+        context: int = 32768,
+        slots: int | None = 1,
+        ram: int = 8192,
+        folder: str | None = None,
     ) -> Iterator[Server]:
         """keepwarm runs as it ships, with its disk tier, unless the workload limits the cache."""
-        flags = ["-m", model, "--port", "{port}", "-c", context, "-np", slots, "--cache-ram", ram]
+        flags = ["-m", model, "--port", "{port}", "-c", context, "--cache-ram", ram]
+        flags += ["-np", slots] if slots else []
         if self.name == OURS:
             flags += ["--cache-dir", folder or "{scratch}", *(["--cache-disk", 0] if ram < 8192 else [])]
         with launch([*self.command, *flags]) as server:
             server.client.timeout = None
-            yield server
+            self.processes.append(process := psutil.Process(server.process.pid))
+            try:
+                yield server
+            finally:
+                self.processes.remove(process)
+                process.resume()  # or it could not be stopped
 
 
 def contenders(peer: Path, threads: int) -> list[Contender]:

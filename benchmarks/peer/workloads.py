@@ -1,4 +1,4 @@
-"""The work that is compared. Each function serves it once, and returns its figures by name."""
+"""The work that is compared. Each function serves it in steps, and yields the figures of each by name."""
 
 import gzip
 import json
@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,13 +17,16 @@ import psutil
 from benchmarks.peer.contender import OURS, Contender, Json, chat
 from tests.support.server import Server
 
-Figures = dict[str, float]
+Steps = Generator[dict[str, float], None, None]  # the other servers take their turns at each yield
 
 # Each is one token, with its space, in SmolLM2's vocabulary, which all the models use.
 WORDS = "build test file cache token state model server error value index branch merge queue window layer"
 SMOLLM2_TOKEN_BYTES = 30 * 2 * 192 * 2  # layers, keys and values, width, f16
 TIGHT_MIB = 84  # hybrid-small's rows for 30,000 tokens and 40 checkpoints: each distinct token once
 PAUSE_SECONDS = 10
+REPEATS = 5  # the scale of the workloads that take many samples from one process
+REPLY_TOKENS = 100
+TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Inputs:
     hybrid_tiny: Path
     smollm2: Path
     conversations: Path | None
+
+
+Workload = Callable[[Contender, Inputs], Steps]
 
 
 def text(count: int, seed: object) -> str:
@@ -46,7 +52,16 @@ def turns(pairs: int, words: int, seed: object) -> list[Json]:
     return [say(role, words, (seed, pair)) for pair in range(pairs) for role in ("user", "assistant")]
 
 
-def agents(contender: Contender, inputs: Inputs, ram: int = 8192) -> Figures:
+def tool_step(step: object, words: int) -> list[Json]:
+    function = {"name": "read", "arguments": json.dumps({"path": text(2, step)})}
+    call = {"id": f"call_{step}", "type": "function", "function": function}
+    return [
+        {"role": "assistant", "reasoning_content": text(30, step), "tool_calls": [call]},
+        {**say("tool", words, step), "tool_call_id": call["id"]},
+    ]
+
+
+def agents(contender: Contender, inputs: Inputs, ram: int = 8192, slots: int | None = 1) -> Steps:
     """Eight recorded tool-calling conversations take turns, for ten turns each."""
     assert inputs.conversations
     with gzip.open(inputs.conversations, "rt", encoding="utf-8") as lines:
@@ -54,76 +69,79 @@ def agents(contender: Contender, inputs: Inputs, ram: int = 8192) -> Figures:
     ends = [
         [end for end, said in enumerate(each["messages"]) if said["role"] == "assistant"] for each in chats
     ]
-    with contender.serve(inputs.hybrid_small, ram=ram) as server:
-        replies = [
-            chat(server, each["messages"][: end[turn]], tools=each["tools"], max_tokens=4)
-            for turn in range(10)
-            for each, end in zip(chats, ends, strict=True)
-            if turn < len(end)
-        ]
+    replies = []
+    with contender.serve(inputs.hybrid_small, ram=ram, slots=slots) as server:
+        for turn in range(10):
+            for each, end in zip(chats, ends, strict=True):
+                if turn < len(end):
+                    messages = each["messages"][: end[turn]]
+                    replies.append(chat(server, messages, tools=each["tools"], max_tokens=4))
+                    yield {}
     evaluated = sum(reply["timings"]["prompt_n"] for reply, _ in replies)
-    return {"total, s": sum(seconds for _, seconds in replies), "tokens evaluated": evaluated}
+    yield {"total, s": sum(seconds for _, seconds in replies), "tokens evaluated": evaluated}
 
 
-def fan_out(contender: Contender, inputs: Inputs) -> Figures:
+def fan_out(contender: Contender, inputs: Inputs) -> Steps:
     """Four cold requests at once, with one 4,000-token system prompt."""
     requests = [[say("system", 4000, 0), say("user", 50, index)] for index in range(4)]
     with contender.serve(inputs.hybrid_small, slots=4) as server, ThreadPoolExecutor(4) as pool:
         started = time.perf_counter()
         list(pool.map(lambda messages: chat(server, messages, max_tokens=4), requests))
-        return {"total, s": time.perf_counter() - started}
+        yield {"total, s": time.perf_counter() - started}
 
 
-def after_pause(contender: Contender, inputs: Inputs) -> Figures:
+def after_pause(contender: Contender, inputs: Inputs) -> Steps:
     """A ten-step tool loop with reasoning, its answer, a pause, then the user's next message."""
-    tools = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
     messages = [say("system", 300, 0), say("user", 20, 0)]
     with contender.serve(inputs.hybrid_small) as server:
         for step in range(10):
-            chat(server, messages, tools=tools)
-            function = {"name": "read", "arguments": json.dumps({"path": f"file{step}"})}
-            call = {"id": f"call_{step}", "type": "function", "function": function}
-            messages += [
-                {"role": "assistant", "reasoning_content": text(30, step), "tool_calls": [call]},
-                {**say("tool", 200, step), "tool_call_id": call["id"]},
-            ]
+            chat(server, messages, tools=TOOLS)
+            messages += tool_step(step, 200)
         # llama-server takes no grammar beside tools unless calls are off; the prompt is the same.
         grammar = f'root ::= "{text(10, "thought")}\\n" </think> "\\n\\n{text(60, "answer")}"'
-        reply, _ = chat(server, messages, tools=tools, tool_choice="none", grammar=grammar, max_tokens=2000)
+        reply, _ = chat(server, messages, tools=TOOLS, tool_choice="none", grammar=grammar, max_tokens=2000)
         answer = {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
         time.sleep(PAUSE_SECONDS)
-        reply, seconds = chat(server, [*messages, answer, say("user", 20, 1)], tools=tools)
-    return {"first token, s": seconds, "tokens evaluated": reply["timings"]["prompt_n"]}
+        reply, seconds = chat(server, [*messages, answer, say("user", 20, 1)], tools=TOOLS)
+    yield {"first token, s": seconds, "tokens evaluated": reply["timings"]["prompt_n"]}
 
 
-def restart(contender: Contender, inputs: Inputs) -> Figures:
+def restart(contender: Contender, inputs: Inputs) -> Steps:
     """An 8,000-token prompt, a clean restart, and the same prompt."""
-    figures = {}
     with tempfile.TemporaryDirectory() as folder:
         for name in ("first token cold, s", "first token after a restart, s"):
             with contender.serve(inputs.smollm2, context=8192, folder=folder) as server:
-                _, figures[name] = chat(server, [say("system", 7950, 0), say("user", 30, 0)])
-    return figures
+                _, seconds = chat(server, [say("system", 7950, 0), say("user", 30, 0)])
+            yield {name: seconds}
 
 
-def rates(contender: Contender, model: Path) -> Figures:
-    """Cold prefill, and streamed decoding with default sampling, as the client sees them."""
-    figures = {}
+def prefill(contender: Contender, model: Path) -> Steps:
+    """Cold prompts of about 1,400 tokens, as the client sees them."""
     with contender.serve(model, context=8192) as server:
         chat(server, [say("user", 100, "warm-up")])
-        for name, messages in {
-            "one long message": [say("system", 3, "long"), say("user", 2500, 0)],
-            "200 short messages": [say("system", 3, "short"), *turns(100, 6, 0)[:-1]],
-        }.items():
-            reply, seconds = chat(server, messages)
-            figures[f"prefill of {name}, tokens/s"] = reply["timings"]["prompt_n"] / seconds
+        for repeat in range(REPEATS):
+            for name, messages in (
+                ("one long message", [say("system", 3, ("long", repeat)), say("user", 1400, repeat)]),
+                ("200 short messages", short_messages(repeat)),
+            ):
+                reply, seconds = chat(server, messages)
+                yield {f"{name}, tokens/s": reply["timings"]["prompt_n"] / seconds}
+
+
+def short_messages(seed: object) -> list[Json]:
+    return [say("system", 3, ("short", seed)), *turns(100, 2, seed)[:-1]]
+
+
+def decode(contender: Contender, model: Path) -> Steps:
+    """Streamed replies with default sampling, as the client sees them."""
     with contender.serve(model, context=8192, slots=4) as server, ThreadPoolExecutor(4) as pool:
         chat(server, [say("user", 100, "warm-up")])
-        for streams, count in ((1, 300), (4, 200)):
-            started = time.perf_counter()
-            list(pool.map(list, [stream(server, (streams, seed), count) for seed in range(streams)]))
-            figures[f"decode with {streams}, tokens/s"] = streams * count / (time.perf_counter() - started)
-    return figures
+        for repeat in range(2 * REPEATS):
+            for name, streams in (("1 stream", 1), ("4 streams", 4)):
+                replies = [stream(server, (repeat, streams, seed), REPLY_TOKENS) for seed in range(streams)]
+                started = time.perf_counter()
+                list(pool.map(list, replies))
+                yield {f"{name}, tokens/s": streams * REPLY_TOKENS / (time.perf_counter() - started)}
 
 
 def stream(server: Server, seed: object, count: int) -> Iterator[str]:
@@ -132,17 +150,18 @@ def stream(server: Server, seed: object, count: int) -> Iterator[str]:
         yield from filter(None, response.raise_for_status().iter_lines())
 
 
-def checkpoint_cost(contender: Contender, inputs: Inputs) -> Figures:
+def checkpoint_cost(contender: Contender, inputs: Inputs) -> Steps:
     """200 short messages at once, with the RAM cache on and off."""
-    figures = {}
-    for name, ram in (("cache on, s", 8192), ("cache off, s", 0)):
-        with contender.serve(inputs.hybrid_small, ram=ram) as server:
-            chat(server, [say("user", 100, "warm-up")])
-            _, figures[name] = chat(server, [say("system", 3, 0), *turns(100, 6, 0)[:-1]])
-    return figures
+    with (
+        contender.serve(inputs.hybrid_small) as cached,
+        contender.serve(inputs.hybrid_small, ram=0) as uncached,
+    ):
+        for repeat in range(2 * REPEATS + 1):
+            (_, on), (_, off) = (chat(server, short_messages(repeat)) for server in (cached, uncached))
+            yield {"cache on over cache off": on / off} if repeat else {}
 
 
-def cache_bytes(contender: Contender, inputs: Inputs) -> Figures:
+def cache_bytes(contender: Contender, inputs: Inputs) -> Steps:
     """Sixteen chats share 8,000 tokens and add 1,000 each. Sizes are over that of the distinct tokens."""
     head, own = 8000, 1000
     if contender.name != OURS:  # llama-server would cap the context at the model's own 8,192
@@ -160,28 +179,37 @@ def cache_bytes(contender: Contender, inputs: Inputs) -> Figures:
         if contender.name == OURS:
             metrics = dict(line.rsplit(" ", 1) for line in server.client.get("/metrics").text.splitlines())
             figures["cache bytes"] = float(metrics['keepwarm_cache_bytes{tier="ram"}']) / distinct
-    return figures
+    yield figures
 
 
-def warm_turn(contender: Contender, inputs: Inputs) -> Figures:
-    """The median of 15 short turns, on a history of 100,000 tokens in 200 messages."""
-    messages = [say("system", 500, 0), *turns(100, 492, 0)]
-    outside, whole = [], []
-    with contender.serve(inputs.hybrid_tiny, context=102400) as server:
-        for turn in range(16):
-            messages.append(say("user", 10, turn))
-            reply, seconds = chat(server, messages)
-            messages.append(say("assistant", 10, turn))
-            whole.append(1000 * seconds)
-            outside.append(whole[-1] - reply["timings"]["prompt_ms"] - reply["timings"]["predicted_ms"])
+def warm_turn(contender: Contender, inputs: Inputs, messages: list[Json], **options: object) -> Steps:
+    """Short turns on a long history."""
+    with contender.serve(inputs.hybrid_tiny, context=106496) as server:
+        for turn in range(6 * REPEATS + 1):
+            messages = [*messages, say("user", 10, turn)]
             time.sleep(0.3)
-    return {
-        "outside the engine, ms": statistics.median(outside[1:]),
-        "whole turn, ms": statistics.median(whole[1:]),
-    }
+            reply, seconds = chat(server, messages, **options)
+            messages.append(say("assistant", 10, turn))
+            outside = 1000 * seconds - reply["timings"]["prompt_ms"] - reply["timings"]["predicted_ms"]
+            figures = {"outside the engine, ms": outside, "whole turn, ms": 1000 * seconds}
+            yield figures if turn else {"history, tokens": reply["usage"]["prompt_tokens"]}
 
 
-def long_prefill(contender: Contender, inputs: Inputs) -> Figures:
+def warm_chat(contender: Contender, inputs: Inputs) -> Steps:
+    """100,000 tokens in 200 messages."""
+    return warm_turn(contender, inputs, [say("system", 500, 0), *turns(100, 492, 0)])
+
+
+def warm_agent(contender: Contender, inputs: Inputs) -> Steps:
+    """100,000 tokens in 1,000 messages, most of them tool calls and their results."""
+    messages = [say("system", 500, 0)]
+    for task in range(50):
+        steps = (message for step in range(9) for message in tool_step((task, step), 150))
+        messages += [say("user", 30, task), *steps, say("assistant", 50, task)]
+    return warm_turn(contender, inputs, messages, tools=TOOLS)
+
+
+def long_prefill(contender: Contender, inputs: Inputs) -> Steps:
     """A stream and /health, while another request prefills 16,000 tokens."""
     done, checks = threading.Event(), []
 
@@ -205,7 +233,7 @@ def long_prefill(contender: Contender, inputs: Inputs) -> Figures:
             if prefill.done():
                 break
         done.set()
-    return {
+    yield {
         "median /health, ms": 1000 * statistics.median(checks),
         "slowest /health, ms": 1000 * max(checks),
         "longest gap, s": gap,
@@ -213,16 +241,20 @@ def long_prefill(contender: Contender, inputs: Inputs) -> Figures:
     }
 
 
-WORKLOADS: dict[str, Callable[[Contender, Inputs], Figures]] = {
+WORKLOADS: dict[str, Workload] = {
     "agents": agents,
     "agents-tight": lambda contender, inputs: agents(contender, inputs, TIGHT_MIB),
+    "agents-slots": lambda contender, inputs: agents(contender, inputs, slots=None),
     "fan-out": fan_out,
     "after-pause": after_pause,
     "restart": restart,
-    "rates-smollm2": lambda contender, inputs: rates(contender, inputs.smollm2),
-    "rates-hybrid": lambda contender, inputs: rates(contender, inputs.hybrid_small),
+    "prefill-smollm2": lambda contender, inputs: prefill(contender, inputs.smollm2),
+    "prefill-hybrid": lambda contender, inputs: prefill(contender, inputs.hybrid_small),
+    "decode-smollm2": lambda contender, inputs: decode(contender, inputs.smollm2),
+    "decode-hybrid": lambda contender, inputs: decode(contender, inputs.hybrid_small),
     "checkpoint-cost": checkpoint_cost,
     "cache-bytes": cache_bytes,
-    "warm-turn": warm_turn,
+    "warm-chat": warm_chat,
+    "warm-agent": warm_agent,
     "long-prefill": long_prefill,
 }
