@@ -179,7 +179,9 @@ def cache_bytes(contender: Contender, inputs: Inputs) -> Steps:
         if contender.name == OURS:
             metrics = dict(line.rsplit(" ", 1) for line in server.client.get("/metrics").text.splitlines())
             figures["cache bytes"] = float(metrics['keepwarm_cache_bytes{tier="ram"}']) / distinct
-    yield figures
+        # A cache can also be small because it has forgotten.
+        reply, _ = chat(server, [say("system", head, 0), say("user", own, 0)])
+    yield {**figures, "tokens evaluated when the first chat returns": reply["timings"]["prompt_n"]}
 
 
 def warm_turn(contender: Contender, inputs: Inputs, messages: list[Json], **options: object) -> Steps:
@@ -204,7 +206,7 @@ def warm_agent(contender: Contender, inputs: Inputs) -> Steps:
     """100,000 tokens in 1,000 messages, most of them tool calls and their results."""
     messages = [say("system", 500, 0)]
     for task in range(50):
-        steps = (message for step in range(9) for message in tool_step((task, step), 150))
+        steps = (message for step in range(9) for message in tool_step((task, step), 170))
         messages += [say("user", 30, task), *steps, say("assistant", 50, task)]
     return warm_turn(contender, inputs, messages, tools=TOOLS)
 

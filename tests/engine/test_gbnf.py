@@ -39,7 +39,9 @@ def test_whole_tokens_are_allowed_exactly_where_the_engine_allows_them(vocabular
         ours = Gbnf(vocabulary, source)
         engine = llama_cpp.llama_sampler_init_grammar(vocabulary.pointer, source.encode(), b"root")
         for _ in range(4):
-            logits = Candidates(everything, np.zeros(vocabulary.size, np.float32)).apply(engine).logits
+            candidates = Candidates(vocabulary.size)
+            candidates.apply(engine, everything, np.zeros(vocabulary.size, np.float32))
+            logits = candidates.logits
             expected = set(np.flatnonzero(logits == 0).tolist()) & whole
             assert allowed(ours, vocabulary) & whole == expected, source
             if not (choices := sorted(expected - vocabulary.enders)):

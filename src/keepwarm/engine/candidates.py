@@ -12,20 +12,21 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 
 
 class Candidates:
-    def __init__(self, tokens: NDArray[np.integer], logits: Logits) -> None:
-        self._rows = np.zeros(len(tokens), _CANDIDATE)
-        self._rows["id"], self._rows["logit"] = tokens, logits
-        data = self._rows.ctypes.data_as(llama_cpp.llama_token_data_p)
-        self._array = llama_cpp.llama_token_data_array(data=data, size=len(tokens), selected=-1, sorted=False)
+    """One buffer, filled again for each draw."""
 
-    def apply(self, sampler: "llama_cpp.llama_sampler_p") -> "Candidates":
-        llama_cpp.llama_sampler_apply(sampler, ctypes.byref(self._array))
-        return self
+    def __init__(self, capacity: int) -> None:
+        rows = np.zeros(capacity, _CANDIDATE)
+        self._ids, self.logits = rows["id"], rows["logit"]
+        self._array = llama_cpp.llama_token_data_array(data=rows.ctypes.data_as(llama_cpp.llama_token_data_p))
 
-    @property
-    def logits(self) -> Logits:
-        return self._rows["logit"]
+    def apply(
+        self, sampler: "llama_cpp.llama_sampler_p", tokens: NDArray[np.integer], logits: Logits
+    ) -> None:
+        array, count = self._array, len(tokens)
+        self._ids[:count], self.logits[:count] = tokens, logits
+        array.size, array.selected, array.sorted = count, -1, False
+        llama_cpp.llama_sampler_apply(sampler, ctypes.byref(array))
 
     @property
     def selected(self) -> int:
-        return int(self._rows["id"][self._array.selected])
+        return int(self._ids[self._array.selected])

@@ -51,11 +51,9 @@ class Context:
         self.scratch = settings.parallel
 
         self._batch = batch = llama_cpp.llama_batch_init(self.batch_size, 0, 1)
-        self._tokens, self._positions, self._outputs, counts = (
-            np.ctypeslib.as_array(field, (self.batch_size,))
-            for field in (batch.token, batch.pos, batch.logits, batch.n_seq_id)
-        )
-        counts[:] = 1
+        self._tokens, self._positions, self._outputs = batch.token, batch.pos, batch.logits
+        for index in range(self.batch_size):
+            batch.n_seq_id[index] = 1
         self._owners = [batch.seq_id[index] for index in range(self.batch_size)]
         self._logits_type = ctypes.c_float * model.vocabulary.size
 
@@ -72,15 +70,16 @@ class Context:
         # More would be split inside the engine, which corrupts a sliding window when sequences mix.
         if total > self.batch_size:
             raise ValueError(f"{total} tokens in a batch of {self.batch_size}")
+        if not all(chunk.tokens for chunk in chunks):
+            raise ValueError("a chunk has no tokens")
         end, lasts = 0, []
         for sequence, position, tokens, wants_logits in chunks:
-            start, end = end, end + len(tokens)
-            self._tokens[start:end] = tokens
-            self._positions[start:end] = np.arange(position, position + len(tokens))
-            self._outputs[start:end] = 0
+            # A plain loop: most batches are a token a stream, and numpy's calls cost more than those.
+            for offset, token in enumerate(tokens):
+                self._tokens[end], self._positions[end] = token, position + offset
+                self._owners[end][0], self._outputs[end] = sequence, False
+                end += 1
             self._outputs[end - 1] = wants_logits
-            for owner in self._owners[start:end]:
-                owner[0] = sequence
             lasts.append(end - 1 if wants_logits else None)
         self._batch.n_tokens = total
         with engine_errors() as errors:
@@ -134,5 +133,5 @@ class Context:
         pointer = llama_cpp.llama_get_logits_ith(self._pointer, index)
         if not pointer:
             raise EngineFailure("the engine gave no logits")
-        logits = ctypes.cast(pointer, ctypes.POINTER(self._logits_type)).contents
+        logits = self._logits_type.from_address(ctypes.addressof(pointer.contents))
         return np.frombuffer(memoryview(logits), np.float32)

@@ -1,6 +1,7 @@
 """Drawing tokens, with the engine's samplers in llama-server's order."""
 
 import ctypes
+import math
 import weakref
 
 import llama_cpp
@@ -41,6 +42,8 @@ class Sampler:
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
         self._greedy = not temperature and not penalised and sampling.typical_p >= 1
         self._top_k = 0 if penalised else sampling.top_k  # penalties come first, and change the order
+        self._blocks = np.arange(0, vocabulary.size, math.ceil(vocabulary.size / _BLOCKS))
+        self._candidates = Candidates(0 if self._greedy else vocabulary.size)
         seed = llama_cpp.LLAMA_DEFAULT_SEED if sampling.seed is None else sampling.seed % 2**32
         stages = [
             *(
@@ -78,25 +81,28 @@ class Sampler:
         return token
 
     def _draw(self, logits: Logits) -> int:
-        best = int(logits.argmax())
-        if np.isnan(logits[best]):
-            raise EngineFailure("the model's logits are not numbers")
-        if logits[best] == -np.inf:
-            raise InvalidRequest("no token can come next: the grammar or logit_bias rules out every one")
         if self._greedy:
+            best = int(logits.argmax())
+            _check_peak(logits[best])
             return best
-        token = self._candidates(logits).apply(self._chain).selected
+        # Handing the engine the whole vocabulary costs more than the draw, and top-k needs few of it:
+        # at least k logits reach the k-th highest of the blocks' peaks.
+        peaks = np.maximum.reduceat(logits, self._blocks)
+        peaks.sort()
+        _check_peak(peaks[-1])
+        floor = peaks[-self._top_k] if 0 < self._top_k <= len(peaks) else -np.inf
+        (tokens,) = (logits >= floor).nonzero()
+        self._candidates.apply(self._chain, tokens, logits[tokens])
+        token = self._candidates.selected
         # Extreme settings can overflow inside the chain; a token that is ruled out must still not come.
-        return token if logits[token] > -np.inf else best
+        return token if logits[token] > -np.inf else int(logits.argmax())
 
-    def _candidates(self, logits: Logits) -> Candidates:
-        """Handing the engine the whole vocabulary costs more than the draw, and top-k needs few of it."""
-        if not 0 < self._top_k <= _BLOCKS <= len(logits):
-            return Candidates(np.arange(len(logits)), logits)
-        # At least k logits reach the k-th highest of the blocks' peaks.
-        peaks = logits[: len(logits) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1).max(axis=1)
-        tokens = np.flatnonzero(logits >= np.partition(peaks, -self._top_k)[-self._top_k])
-        return Candidates(tokens, logits[tokens])
+
+def _check_peak(logit: float) -> None:
+    if math.isnan(logit):
+        raise EngineFailure("the model's logits are not numbers")
+    if logit == -math.inf:
+        raise InvalidRequest("no token can come next: the grammar or logit_bias rules out every one")
 
 
 def _suppressed(vocabulary: Vocabulary) -> list[int]:

@@ -9,7 +9,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.runtime.request import Event, Finished, Progress, Token
 
 # Tokens that come faster than this are sent together: each wake-up of the loop takes a core from the engine.
-_REST_SECONDS = 0.03
+_REST_SECONDS = 0.05
 
 
 class Generation:
@@ -36,8 +36,7 @@ class Generation:
             if self._events and self._is_due():
                 events = [self._events.popleft() for _ in range(len(self._events))]
                 if isinstance(events[-1], Token):
-                    self._resting = True
-                    self._loop.call_later(_REST_SECONDS, self._stop_resting)
+                    self._rest()
                 return events
             if error:
                 raise error
@@ -63,6 +62,12 @@ class Generation:
 
     def _is_due(self) -> bool:
         return self._ended or (self._stream and not self._resting)
+
+    def _rest(self) -> None:
+        """All streams rest until the same tick, so that one wake-up serves them."""
+        self._resting = True
+        tick = round(self._loop.time() / _REST_SECONDS) + 1
+        self._loop.call_at(tick * _REST_SECONDS, self._stop_resting)
 
     def _stop_resting(self) -> None:
         self._resting = False

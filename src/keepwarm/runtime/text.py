@@ -15,11 +15,13 @@ class TextStream:
 
     def feed(self, piece: bytes, *, final: bool = False) -> str:
         text = self._held + self._decoder.decode(piece, final)
+        if not self._stops:
+            return text
         if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
             index, self.stop = min(found)
             return text[:index]
         starts = (index for index in range(len(text)) if self._begins_a_stop(text[index:]))
-        safe = next(starts, len(text)) if self._stops and not final else len(text)
+        safe = len(text) if final else next(starts, len(text))
         self._held = text[safe:]
         return text[:safe]
 

@@ -167,6 +167,8 @@ class DiskStore:
         self._writer.submit(remove)
 
     def take_lost(self) -> list[bytes]:
+        if not self._lost:  # asked between any two tokens
+            return []
         with self._lock:
             lost, self._lost = self._lost, set()
         return list(lost)
