@@ -29,6 +29,8 @@ class Model(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             raise ValueError("should be an object")
+        if None not in data.values():
+            return data
         return {key: value for key, value in data.items() if value is not None}
 
 
@@ -43,6 +45,11 @@ def one_of(*values: str) -> Any:
 def at_most(count: int) -> Any:
     """A list's limit. Stopping at its first bad item keeps a refusal quick."""
     return Field(max_length=count, fail_fast=True)
+
+
+def empty(kind: type = list) -> Any:
+    """A default for what each message has: pydantic would deep-copy a literal one every time."""
+    return Field(default_factory=kind)
 
 
 async def read(request: Request) -> bytes:

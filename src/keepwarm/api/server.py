@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import logging
 import signal
 import socket
@@ -16,6 +15,7 @@ from keepwarm.api.app import create_app
 from keepwarm.api.pins import start_pins
 from keepwarm.errors import SetupError
 from keepwarm.runtime.service import Service
+from keepwarm.runtime.startup import tune_interpreter
 from keepwarm.settings import HttpSettings, Settings
 
 __all__ = ["DRAIN_SECONDS", "announce", "configure", "create_app", "listen", "serve"]
@@ -30,7 +30,7 @@ IDLE_CONNECTION_SECONDS = 120
 def serve(settings: Settings) -> None:
     with listen(settings.http) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        gc.freeze()  # or long requests pay for full collections over all that was imported
+        tune_interpreter()
         try:
             service = Service(settings)
         except KeyboardInterrupt:

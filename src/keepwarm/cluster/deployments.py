@@ -23,6 +23,7 @@ from keepwarm.cluster.link import Call, Cursor, News, Piece, ReplicaLost
 from keepwarm.cluster.local_ray import confine_replica
 from keepwarm.cluster.replica import Replica
 from keepwarm.runtime.service import Service
+from keepwarm.runtime.startup import tune_interpreter
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ _UNLIMITED = 1_000_000  # a replica orders and bounds its own queue
 class ServeReplica(Replica):
     async def __init__(self, layout: Layout, index: int) -> None:  # type: ignore[misc]  # Serve awaits it
         confine_replica()
+        tune_interpreter()
         logger = logging.getLogger("keepwarm")
         logger.handlers, logger.propagate = [lines := LogLines()], False
         logger.setLevel(layout.log_level)
@@ -111,6 +113,7 @@ class ServeIngress:
 
     async def __init__(self, layout: Layout, *handles: Any) -> None:  # type: ignore[misc]
         confine_replica()
+        tune_interpreter()
         logging.getLogger("keepwarm").setLevel(layout.log_level)
         fleet = Fleet([ServeLink(handle) for handle in handles])
         self._app = create_ingress(await asyncio.to_thread(lambda: Reader(layout.here())), fleet)

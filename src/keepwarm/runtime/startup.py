@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -55,6 +56,14 @@ def describe_cache(probed: Probed, settings: CacheSettings) -> None:
                 "%s leaves room for %d shared prefixes, but one request can have %d: expect misses",
                 *(flag, cap, PREFIXES_PER_REQUEST),
             )
+
+
+def tune_interpreter() -> None:
+    """For a process that does nothing but serve."""
+    gc.freeze()  # or long requests pay for full collections over all that was imported
+    # The engine's thread takes the GIL back about ten times a token. While another thread renders a
+    # prompt, each time costs this interval, which is 5 ms by default.
+    sys.setswitchinterval(0.0002)
 
 
 def on_passing_thread(task: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from keepwarm.api import limits, reports
-from keepwarm.api.body import Model, Name, Schema, at_most
+from keepwarm.api.body import Model, Name, Schema, at_most, empty
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
 from keepwarm.api.options import TopLogprobs
@@ -54,9 +54,9 @@ class ChatCall(Markable):
 
 class ChatMessage(Markable):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = []
+    content: Content = empty()
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[list[ChatCall], at_most(limits.PARTS)] = []
+    tool_calls: Annotated[list[ChatCall], at_most(limits.PARTS)] = empty()
     tool_call_id: str = ""
 
     def to_message(self) -> Message:

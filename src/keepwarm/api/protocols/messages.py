@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from pydantic_core import from_json
 
 from keepwarm.api import limits, reports
-from keepwarm.api.body import Model, Name, Schema, at_most, one_of
+from keepwarm.api.body import Model, Name, Schema, at_most, empty, one_of
 from keepwarm.api.delivery import Writer
 from keepwarm.api.failures import Failure
 from keepwarm.api.preparation import ConversationBody
@@ -48,13 +48,13 @@ class MessagesBlock(Part):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Any = {}
+    input: Any = empty(dict)
     tool_use_id: str = ""
     content: Annotated[
         list[ResultPart],
         at_most(limits.PARTS),
         BeforeValidator(as_parts, json_schema_input_type=str | list[ResultPart]),
-    ] = []
+    ] = empty()
 
 
 class MessagesTurn(Markable):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from keepwarm.api import limits
-from keepwarm.api.body import Model, Name, Schema, at_most, one_of
+from keepwarm.api.body import Model, Name, Schema, at_most, empty, one_of
 from keepwarm.api.preparation import ConversationBody
 from keepwarm.api.protocols import content
 from keepwarm.api.protocols.content import Content, Markable, OutputFormat, Part
@@ -42,15 +42,15 @@ def flat_name(namespace: str, name: str) -> str:
 class ResponsesItem(Markable):
     type: Annotated[str, one_of("message", "reasoning", *CALLS, *RESULTS)] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content = []
-    summary: Content = []
+    content: Content = empty()
+    summary: Content = empty()
     encrypted_content: str = ""
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: Any = ""
     input: str = ""
-    output: Content = []
+    output: Content = empty()
 
     def to_message(self) -> Message:
         match self.type:
