@@ -65,7 +65,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.rig.now += rng.choice([0, 1, 400, 4000])
         for lease in self.leases:
             self.cache.share(lease, query)
-        if self.cache.has_room(query, self.cache.plan(query)):
+        if self.cache.pool.has_room(query, self.cache.plan(query)):
             self.leases.append(lease := self.cache.open(query))
             while finish and lease in self.leases and lease.position < len(query.prompt.tokens) + 3:
                 self.catch_up()

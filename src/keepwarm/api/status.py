@@ -1,11 +1,12 @@
 """Routes that describe the server, in llama-server's shapes."""
 
 import time
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request
 
-from keepwarm.api.access import owner_of
+from keepwarm.api.access import owner_of, owns
 from keepwarm.api.protocols.completions import generation_settings
 from keepwarm.api.wire import Json, JsonResponse
 from keepwarm.runtime.service import Service
@@ -37,7 +38,7 @@ def status_routes(service: Service) -> APIRouter:
 
     @router.get("/slots")
     async def slots(request: Request) -> JsonResponse:
-        views = await service.slots(owner_of(request))
+        views = await service.slots(partial(owns, owner_of(request)))
         shared = {"n_ctx": service.context, "speculative": False}
         return JsonResponse(
             [

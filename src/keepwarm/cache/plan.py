@@ -9,7 +9,7 @@ from typing import NamedTuple
 from keepwarm.cache.node import Blob
 from keepwarm.cache.outcome import Source
 from keepwarm.cache.sequences import Sequences
-from keepwarm.cache.slot import Slot
+from keepwarm.cache.slot import Run, Slot
 from keepwarm.cache.tree import Match
 from keepwarm.prompt import Prompt, common_prefix
 from keepwarm.settings import CacheSettings
@@ -52,6 +52,10 @@ class Plan:
         for blob, start, end in self.loads:
             counts["disk" if blob.state is None else "ram"] += end - start if has_rows else end
         return dict(+counts)
+
+    def runs(self, has_rows: bool) -> list[Run]:
+        """The pool cells that a slot has once this plan has begun."""
+        return self.donor.fork_runs(self.kept) if self.donor and (has_rows or self.extends) else [Run(0)]
 
 
 class Planner:

@@ -13,12 +13,13 @@ from keepwarm.cache.node import Blob
 from keepwarm.cache.outcome import Outcome
 from keepwarm.cache.placement import NEAR_TOKENS, STRIDE_TOKENS, fork_place, landmarks
 from keepwarm.cache.plan import Plan, Planner, Query
+from keepwarm.cache.pool import Pool, peak, rewinds
 from keepwarm.cache.protection import Protection
 from keepwarm.cache.residence import Residence
 from keepwarm.cache.restore import PlanFailed, Restorer
 from keepwarm.cache.retention import Retention, Visit
 from keepwarm.cache.sequences import Sequences
-from keepwarm.cache.slot import Footprint, Slot, cells_used
+from keepwarm.cache.slot import Slot
 from keepwarm.cache.storage import Storage
 from keepwarm.cache.tree import node_at
 from keepwarm.prompt import Tokens, common_prefix
@@ -43,6 +44,7 @@ class PrefixCache:
         self.history = History()
         self._residence = Residence(sequences, self.storage)
         self.slots = self._residence.slots
+        self.pool = Pool(sequences, self._residence)
         self._planner = Planner(sequences, settings, self.slots)
         self._restorer = Restorer(sequences, self.storage, self._residence, wake)
         self._retention = Retention(self.storage, self.protection, clock)
@@ -78,23 +80,6 @@ class PrefixCache:
             lease.places.add(shared)
         return shared if shared > lease.position else 0
 
-    def has_room(self, query: Query, plan: Plan) -> bool:
-        """Whether a slot is free, and the pool can take this request beside those that are running."""
-        busy = [slot.footprint for slot in self.slots if slot.busy]
-        if len(busy) == len(self.slots):
-            return False
-        return not busy or self._pool_holds([*busy, Footprint(self._restorer.runs(plan), _peak(query, plan))])
-
-    def endangered(self, query: Query, plan: Plan) -> list[Slot]:
-        """The idle slots that this request would displace, and that hold the only copy of a prompt."""
-        target = self._choose_slot(query, plan)
-        others = [slot for slot in self.slots if slot is not target]
-        ours = Footprint(self._restorer.runs(plan), _peak(query, plan))
-        displaced = [] if self._pool_holds([ours, *(slot.footprint for slot in others)]) else others
-        if not plan.extends and not self._rewinds(plan, target):
-            displaced = [target, *displaced]
-        return [slot for slot in displaced if not slot.busy and self._residence.is_only_copy(slot)]
-
     # Running
 
     def open(self, query: Query) -> Lease:
@@ -107,7 +92,7 @@ class PrefixCache:
         account = Account.open(self.history, query, match, plan.matched, self._enabled)
         asked = 0 if query.speculative else query.prompt.opener
         visit = Visit(query.prompt, asked, account.seen, returning=account.last_turn > 0)
-        lease = Lease(query, self._choose_slot(query, plan), plan, visit, account)
+        lease = Lease(query, self.pool.choose(query, plan), plan, visit, account)
         if match.length < len(tokens) and match.branches():
             lease.fork = match.length
         if self._sequences.has_checkpoints and self._enabled and not query.speculative:
@@ -215,27 +200,17 @@ class PrefixCache:
             self.history.clear(namespace)
             self.storage.clear(namespace)
 
-    def _choose_slot(self, query: Query, plan: Plan) -> Slot:
-        donor = plan.donor
-        if donor and not donor.busy and (query.speculative or plan.extends or self._rewinds(plan, donor)):
-            return donor
-        return min((slot for slot in self.slots if not slot.busy), key=lambda slot: slot.used)
-
-    def _rewinds(self, plan: Plan, slot: Slot) -> bool:
-        """Whether the request is this slot's own next turn, which gives up nothing but speculation."""
-        return slot is plan.donor and slot.ends_in_speculation(plan.shared)
-
     def _begin(self, lease: Lease) -> None:
         plan, slot = lease.plan, lease.slot
         lease.held = self.storage.hold([load.blob for load in plan.loads])
-        if not plan.extends and (lease.query.speculative or not self._rewinds(plan, slot)):
+        if not plan.extends and (lease.query.speculative or not rewinds(plan, slot)):
             self._residence.save(slot)
-        slot.saved, slot.reserved = None, _peak(lease.query, plan)
+        slot.saved, slot.reserved = None, peak(lease.query, plan)
         try:
             self._restorer.begin(lease)
         except PlanFailed as failure:
             return self._replan(lease, failure.limit)
-        while not self._pool_holds([slot.footprint for slot in self.slots]) and self.vacate():
+        while not self.pool.holds(self.slots) and self.vacate():
             pass
 
     def _replan(self, lease: Lease, limit: int | None) -> None:
@@ -275,11 +250,3 @@ class PrefixCache:
     def _end(self, lease: Lease) -> None:
         self.storage.release(lease.held)
         lease.slot.busy, lease.slot.reserved, lease.slot.saved = False, 0, None
-
-    def _pool_holds(self, footprints: list[Footprint]) -> bool:
-        return self._sequences.cells is None or cells_used(footprints) <= self._sequences.cells
-
-
-def _peak(query: Query, plan: Plan) -> int:
-    """The most cells that a request is expected to need: a segment loads whole, then is cut."""
-    return max([len(query.prompt.tokens) + query.reserve, *(load.blob.end for load in plan.loads)])

@@ -6,12 +6,10 @@ from collections.abc import Callable
 
 from keepwarm.cache.lease import Lease
 from keepwarm.cache.node import Blob
-from keepwarm.cache.outcome import Source
-from keepwarm.cache.plan import Load, Plan
+from keepwarm.cache.plan import Load
 from keepwarm.cache.residence import Residence
 from keepwarm.cache.room import Room
 from keepwarm.cache.sequences import Sequences, State
-from keepwarm.cache.slot import Run
 from keepwarm.cache.storage import Storage
 from keepwarm.errors import EngineFailure, PoolFull
 from keepwarm.settings import MIB
@@ -36,17 +34,11 @@ class Restorer:
         """`wake` is called, from another thread, when a read is done."""
         self._sequences, self._storage, self._residence, self._wake = sequences, storage, residence, wake
 
-    def runs(self, plan: Plan) -> list[Run]:
-        """The pool cells that a slot has once this plan has begun."""
-        shares_cells = self._sequences.has_rows or plan.extends
-        return plan.donor.fork_runs(plan.kept) if plan.donor and shares_cells else [Run(0)]
-
     def begin(self, lease: Lease) -> None:
         """Give the slot what the engine already has. Nothing is loaded yet."""
         plan, slot, query = lease.plan, lease.slot, lease.query
-        lease.loads, lease.reads, lease.sources = deque(plan.loads), {}, {}
-        if self._sequences.has_rows or plan.extends:
-            lease.sources["engine"] = plan.kept
+        has_rows = self._sequences.has_rows
+        lease.loads, lease.reads, lease.sources = deque(plan.loads), {}, plan.sources(has_rows)
         if plan.extends:
             return
         donor = plan.donor or slot
@@ -56,7 +48,7 @@ class Restorer:
             log.warning("resident state could not be reused: %s", error)
             self._residence.wipe(slot)
             raise PlanFailed(0) from error
-        slot.runs, slot.live = self.runs(plan), not plan.loads
+        slot.runs, slot.live = plan.runs(has_rows), not plan.loads
         self._residence.replace(slot, query.namespace, query.prompt.tokens[: plan.kept])
 
     def proceed(self, lease: Lease) -> bool:
@@ -64,14 +56,10 @@ class Restorer:
         while lease.loads:
             self._read_ahead(lease)
             load = lease.loads[0]
-            source: Source = "disk" if load.blob in lease.reads else "ram"
             if (state := self._state(lease, load.blob)) is None:
                 return False
             self._load(lease, load, state)
             lease.loads.popleft()
-            # With no rows, the checkpoint stands for every token.
-            start = load.start if self._sequences.has_rows else 0
-            lease.sources[source] = lease.sources.get(source, 0) + load.end - start
         lease.slot.tokens += lease.query.prompt.tokens[lease.position : lease.plan.position]
         lease.slot.live = True
         self._residence.sync(lease.slot)

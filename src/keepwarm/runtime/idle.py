@@ -98,7 +98,7 @@ class IdleWork:
             return False
         return all(
             slot.namespace == guess.query.namespace and common_prefix(slot.tokens, tokens) >= guess.turn > 0
-            for slot in self._cache.endangered(guess.query, plan)
+            for slot in self._cache.pool.endangered(guess.query, plan)
         )
 
     def _guess(self, query: Query) -> _Guess:

@@ -84,7 +84,7 @@ class Scheduler:
 
     def _clear_way(self, job: Job) -> bool:
         """Copy out what the job will displace, for a moment: all at once, it would stall the others."""
-        endangered = self.cache.endangered(job.query, self.cache.plan(job.query))
+        endangered = self.cache.pool.endangered(job.query, self.cache.plan(job.query))
         deadline = time.monotonic() + MOVE_GAP_SECONDS
         while endangered and self.cache.save_some(endangered):
             if time.monotonic() > deadline:

@@ -101,11 +101,11 @@ class Service:
         """Run `task` on the engine's thread, between two batches."""
         return await asyncio.wrap_future(self._worker.call(lambda: task(self._scheduler)))
 
-    async def slots(self, namespace: str) -> list[SlotView]:
-        """Only the lengths of sequences whose namespace starts with this one are shown."""
+    async def slots(self, shown: Callable[[str], bool]) -> list[SlotView]:
+        """A sequence in any other namespace looks empty."""
         return await self.inspect(
             lambda scheduler: [
-                SlotView(slot.id, slot.busy, len(slot.tokens) if slot.namespace.startswith(namespace) else 0)
+                SlotView(slot.id, slot.busy, len(slot.tokens) if shown(slot.namespace) else 0)
                 for slot in scheduler.cache.slots
             ]
         )

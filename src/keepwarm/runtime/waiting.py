@@ -53,7 +53,7 @@ class Waiting:
             }
             plan = self._cache.plan(job.query)
             if max(job.awaits.values(), default=0) < plan.position + NEAR_TOKENS:
-                return job if self._cache.has_room(job.query, plan) else None
+                return job if self._cache.pool.has_room(job.query, plan) else None
         return None
 
     def is_awaited(self, lease: Lease) -> bool:

@@ -74,7 +74,7 @@ class SimulatedServer:
         cache, query = self.cache, arrival.query
         for lease, earlier in sorted(self.running.items(), key=lambda item: item[1].time + item[1].seconds):
             end = earlier.time + earlier.seconds
-            if end > arrival.time and cache.has_room(query, cache.plan(query)):
+            if end > arrival.time and cache.pool.has_room(query, cache.plan(query)):
                 break
             self._now = max(self._now, min(end, arrival.time))
             self._end(lease)
