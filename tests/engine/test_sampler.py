@@ -120,3 +120,21 @@ def test_every_one_of_the_top_k_is_drawn_and_no_other(vocabulary, top_k):
     sampling = Sampling(top_k=top_k + 1, top_p=1, min_p=0, seed=0)
     sampler = Sampler(vocabulary, sampling, None, as_tokens([1]), 100)
     assert {sampler.sample(logits) for _ in range(600)} == set(np.argsort(-logits)[: top_k + 1].tolist())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_k": 3, "presence_penalty": 1.5},
+        {"top_k": 3, "repeat_penalty": 1.3, "frequency_penalty": 0.2},
+        {"top_k": 3, "presence_penalty": -9},
+        {"top_k": 3, "repeat_penalty": 0.1},
+    ],
+)
+def test_narrowing_the_candidates_changes_no_draw(draw, logits, monkeypatch, settings):
+    logits[:] = np.random.default_rng(0).normal(0, 1, len(logits))
+    logits[1000] = 1  # far from the top, unless a penalty rewards it
+    narrowed = draw(200, [1000], seed=0, **settings)
+    monkeypatch.setattr("keepwarm.engine.sampler._BLOCKS", 1)  # too few to narrow by
+    assert draw(200, [1000], seed=0, **settings) == narrowed

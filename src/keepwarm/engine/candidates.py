@@ -15,7 +15,7 @@ class Candidates:
     """One buffer, filled again for each draw."""
 
     def __init__(self, capacity: int) -> None:
-        rows = np.zeros(capacity, _CANDIDATE)
+        rows = np.empty(capacity, _CANDIDATE)
         self._ids, self.logits = rows["id"], rows["logit"]
         self._array = llama_cpp.llama_token_data_array(data=rows.ctypes.data_as(llama_cpp.llama_token_data_p))
 

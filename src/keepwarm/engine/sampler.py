@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 import weakref
 
 import llama_cpp
@@ -41,7 +42,7 @@ class Sampler:
         penalised = window > 0 and penalties != (1, 0, 0)
         temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
         self._greedy = not temperature and not penalised and sampling.typical_p >= 1
-        self._top_k = 0 if penalised else sampling.top_k  # penalties come first, and change the order
+        self._contenders = _contenders(sampling, window if penalised else 0)
         self._blocks = np.arange(0, vocabulary.size, math.ceil(vocabulary.size / _BLOCKS))
         self._candidates = Candidates(0 if self._greedy else vocabulary.size)
         seed = llama_cpp.LLAMA_DEFAULT_SEED if sampling.seed is None else sampling.seed % 2**32
@@ -90,12 +91,18 @@ class Sampler:
         peaks = np.maximum.reduceat(logits, self._blocks)
         peaks.sort()
         _check_peak(peaks[-1])
-        floor = peaks[-self._top_k] if 0 < self._top_k <= len(peaks) else -np.inf
+        floor = peaks[-self._contenders] if self._contenders <= len(peaks) else -np.inf
         (tokens,) = (logits >= floor).nonzero()
         self._candidates.apply(self._chain, tokens, logits[tokens])
         token = self._candidates.selected
         # Extreme settings can overflow inside the chain; a token that is ruled out must still not come.
         return token if logits[token] > -np.inf else int(logits.argmax())
+
+
+def _contenders(sampling: Sampling, penalised: int) -> int:
+    """How many of the highest logits can be among the top k, once that many tokens are penalised."""
+    rewards = min(sampling.repeat_penalty - 1, sampling.frequency_penalty, sampling.presence_penalty) < 0
+    return sys.maxsize if sampling.top_k <= 0 or (penalised and rewards) else sampling.top_k + penalised
 
 
 def _check_peak(logit: float) -> None:
