@@ -51,6 +51,9 @@ class Contender:
             self.processes.append(process := psutil.Process(server.process.pid))
             try:
                 yield server
+            except Exception as error:
+                error.add_note(f"{self.name}, exit code {server.process.poll()}:\n{server.log[-2000:]}")
+                raise
             finally:
                 self.processes.remove(process)
                 process.resume()  # or it could not be stopped
