@@ -19,6 +19,7 @@ from keepwarm.prompt import as_tokens
 from keepwarm.runtime.loading import measure
 from keepwarm.settings import MIB, EngineSettings
 from tests.engine.machines import GIB, described
+from tests.support.gguf_files import finish
 from tests.support.models import KINDS
 
 
@@ -97,10 +98,7 @@ def test_every_part_of_a_split_model_is_weighed(tmp_path):
     writer.add_block_count(3)
     for layer in range(3):
         writer.add_tensor(f"blk.{layer}.attn_q.weight", np.zeros(32 * (layer + 1), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     first = tmp_path / "m-00001-of-00003.gguf"
     layers = read_shape(first, EngineSettings()).layers
     assert [sum(layer.tensors.values()) for layer in layers] == [128, 256, 384, 0]

@@ -8,6 +8,7 @@ from keepwarm.errors import SetupError
 from keepwarm.models.choice import choose
 from keepwarm.models.hub import fetch_model, find_head
 from keepwarm.settings import EngineSettings
+from tests.support.gguf_files import finish
 
 SPLIT = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]
 FILES = [
@@ -106,10 +107,7 @@ def test_the_engine_loads_a_split_download_in_either_layout(hub, tiny_model, tmp
             writer.add_key_value(name, field.contents(), *field.types)
     for tensor in whole.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     hub.repos["o/m"] = {f"F16/{part.name}": part.read_bytes() for part in tmp_path.glob("*.gguf")}
 
     def check_load():

@@ -9,6 +9,7 @@ import pytest
 from keepwarm.settings import EngineSettings
 from keepwarm.store import identity
 from tests.store.support import put
+from tests.support.gguf_files import finish
 
 ROPE_FIELDS = [f.name for f in dataclasses.fields(EngineSettings) if f.name.startswith(("rope_", "yarn_"))]
 
@@ -67,10 +68,7 @@ def test_long_rope_state_depends_on_which_side_of_its_threshold_the_context_is(p
     writer.add_context_length(131072)
     writer.add_rope_scaling_orig_ctx_len(4096)
     writer.add_tensor("rope_factors_long.weight", np.ones(8, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     small, edge, past, own = (place.open(model=model, context=size).identity for size in (512, 4096, 4097, 0))
     assert small == edge != past == own
     assert place.open(model=model, context=None) is None

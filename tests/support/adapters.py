@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 from keepwarm.engine.header import read_metadata, read_tensor_sizes
+from tests.support.gguf_files import finish
 
 RANK = 4
 
@@ -24,8 +25,5 @@ def write_adapter(model, path, seed=0, invocation=()):
             columns = size // 2 // rows
             out.add_tensor(f"{name}.lora_a", rng.standard_normal((RANK, columns), np.float32) / columns**0.5)
             out.add_tensor(f"{name}.lora_b", rng.standard_normal((rows, RANK), np.float32) / RANK**0.5)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish(out)
     return path

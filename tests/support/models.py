@@ -13,8 +13,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from filelock import FileLock
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+from tests.support.gguf_files import written_once
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARCHITECTURES = {"dense": "llama", "swa": "gemma3", "hybrid": "qwen35", "recurrent": "mamba"}
@@ -43,17 +44,12 @@ def random_model(kind: str, size: str = "tiny", template: Path = TEMPLATE) -> Pa
     source = template.read_text(encoding="utf-8")
     key = hashlib.sha256(Path(__file__).read_bytes() + source.encode()).hexdigest()[:12]
     path = BUILD / "models" / key / (f"{kind}.gguf" if size == "tiny" else f"{kind}-{size}.gguf")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            out = gguf.GGUFWriter(path.with_suffix(".part"), ARCHITECTURES[kind])
-            add_model(out, kind, SIZES[size], source)
-            out.write_header_to_file()
-            out.write_kv_data_to_file()
-            out.write_tensors_to_file()
-            out.close()
-            path.with_suffix(".part").replace(path)
-    return path
+
+    def fill(draft: Path) -> gguf.GGUFWriter:
+        add_model(out := gguf.GGUFWriter(draft, ARCHITECTURES[kind]), kind, SIZES[size], source)
+        return out
+
+    return written_once(path, fill)
 
 
 def smollm2_file(name: str) -> Path:

@@ -14,6 +14,7 @@ import numpy as np
 from filelock import FileLock
 
 from keepwarm.engine.ggml import function
+from tests.support.gguf_files import finish
 from tests.support.models import BUILD, TEMPLATE, add_tokenizer
 
 _SHARED = {
@@ -116,10 +117,7 @@ def _write(path, architecture, tensors):
         adders[type(value)](f"{architecture}.{key}", value)
     for name, values in tensors.items():
         out.add_tensor(name, values)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish(out)
 
 
 def _random_tensors(metadata_file):

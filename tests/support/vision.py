@@ -11,10 +11,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from filelock import FileLock
 from PIL import Image
 
 from tests.support import models
+from tests.support.gguf_files import written_once
 from tests.support.models import ARCHITECTURES, BUILD, SIZES, TEMPLATE
 
 TOKENS = 2000
@@ -81,17 +81,7 @@ def image_part(data, media_type="image/png"):
 
 def _written(name, fill):
     sources = b"".join(Path(file).read_bytes() for file in (__file__, models.__file__, TEMPLATE))
-    path = BUILD / "models" / hashlib.sha256(sources).hexdigest()[:12] / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            out = fill(path.with_suffix(".part"))
-            out.write_header_to_file()
-            out.write_kv_data_to_file()
-            out.write_tensors_to_file()
-            out.close()
-            path.with_suffix(".part").replace(path)
-    return path
+    return written_once(BUILD / "models" / hashlib.sha256(sources).hexdigest()[:12] / name, fill)
 
 
 def _add_projector(out, kind, text_width, seed):
