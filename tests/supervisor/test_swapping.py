@@ -81,6 +81,12 @@ def puppets(monkeypatch):
     monkeypatch.setattr("keepwarm.supervisor.model.ModelProcess", Puppet)
 
 
+async def request_each(world, names):
+    for name in names:
+        world.request(name)
+        await world.settle()
+
+
 def in_loop(test):
     return lambda: asyncio.run(test())
 
@@ -88,9 +94,7 @@ def in_loop(test):
 @in_loop
 async def test_a_swap_waits_for_running_requests_and_then_takes_each_models_requests_together():
     world = World(most=1)
-    for name in "abcbaca":
-        world.request(name)
-        await world.settle()
+    await request_each(world, "abcbaca")
     assert (world.served, world.states()) == (["a"], ["loaded", "queued", "queued"])
     for name in "abbcc":
         await world.finish(name)
@@ -101,9 +105,7 @@ async def test_a_swap_waits_for_running_requests_and_then_takes_each_models_requ
 @in_loop
 async def test_an_idle_model_goes_in_place_of_a_busy_one_which_then_takes_requests_again():
     world = World(most=2)
-    for name in "abca":
-        world.request(name)
-        await world.settle()
+    await request_each(world, "abca")
     assert world.served == ["a", "b"]
     await world.finish("b")
     await world.settle()

@@ -10,6 +10,7 @@ from typing import Any
 import gguf
 from gguf.utility import SafetensorsLocal
 
+from keepwarm.models.dimensions import add_dimensions
 from keepwarm.models.refusal import NotConvertible
 from keepwarm.models.snapshot import Snapshot
 from keepwarm.models.tensors import Tensor, stored_values, target_name
@@ -40,11 +41,7 @@ class Bert:
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         config = self._config
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-        writer.add_context_length(int(config["max_position_embeddings"]))
-        writer.add_embedding_length(int(config["hidden_size"]))
-        writer.add_block_count(int(config["num_hidden_layers"]))
-        writer.add_feed_forward_length(int(config["intermediate_size"]))
-        writer.add_head_count(int(config["num_attention_heads"]))
+        add_dimensions(writer, config)
         writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
         writer.add_token_type_count(int(config.get("type_vocab_size", 2)))
         writer.add_causal_attention(False)

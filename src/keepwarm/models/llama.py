@@ -11,6 +11,7 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
+from keepwarm.models.dimensions import add_dimensions
 from keepwarm.models.refusal import NotConvertible
 from keepwarm.models.tensors import Tensor, stored_values, target_name
 from keepwarm.models.tokenizer import add_tokenizer
@@ -41,11 +42,7 @@ class Llama:
     def add_metadata(self, writer: gguf.GGUFWriter) -> None:
         config = self._config
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-        writer.add_context_length(int(config["max_position_embeddings"]))
-        writer.add_embedding_length(int(config["hidden_size"]))
-        writer.add_block_count(int(config["num_hidden_layers"]))
-        writer.add_feed_forward_length(int(config["intermediate_size"]))
-        writer.add_head_count(self._heads)
+        add_dimensions(writer, config)
         writer.add_head_count_kv(self._kv_heads)
         writer.add_key_length(self._head)
         writer.add_value_length(self._head)
