@@ -25,7 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """A sampled test's name picks its one case, so that the tests together cover every kind of model."""
-    if config.getoption("--all"):
+    asks_by_name = config.option.keyword or any("::" in argument for argument in config.args)
+    if config.getoption("--all") or asks_by_name:
         return
     cases, left_out = defaultdict(list), {item for item in items if item.get_closest_marker("slow")}
     for item in items:

@@ -52,5 +52,7 @@ jobs:
         run: choco install make --no-progress
       - if: runner.os == 'Linux'
         run: .ci/run
+      - if: runner.os == 'Linux' && github.event_name == 'push'
+        run: make test-all
       - if: runner.os != 'Linux'
         run: make test ARGS="$TESTS"
