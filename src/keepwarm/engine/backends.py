@@ -6,6 +6,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
 import keepwarm.engine.log  # noqa: F401  or ggml would print what it loads
+from keepwarm.engine.amx import withdraw_amx
 from keepwarm.engine.ggml import function
 from keepwarm.engine.library import FOLDER
 from keepwarm.errors import SetupError
@@ -20,6 +21,7 @@ _GPU_BACKENDS = ("cuda", "hip", "opencl", "sycl", "vulkan")
 def start_engine() -> None:
     """Call this before using a device or a model."""
     load_backends()
+    withdraw_amx()
     function("llama_backend_init", None)()
 
 
