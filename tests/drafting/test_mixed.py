@@ -2,11 +2,14 @@
 
 import asyncio
 import random
+from contextlib import nullcontext
 
 import pytest
 
+from keepwarm.engine.rollback import InPlace
 from keepwarm.scheduler import completion
 from keepwarm.settings import DraftSettings, Sampling
+from tests.drafting.support import as_on_a_gpu
 from tests.support.models import KINDS
 from tests.support.service import (
     GREEDY,
@@ -49,20 +52,27 @@ async def play(server, rng, replies, samplings):
 
 @pytest.mark.parametrize(
     ("kind", "source"),
-    [*((kind, source) for kind in KINDS for source in ("lookup", "model")), ("mtp", "head")],
+    [
+        *((kind, source) for kind in KINDS for source in ("lookup", "model")),
+        ("mtp", "head"),
+        ("hybrid", "in place"),
+    ],
 )
 def test_drafted_logits_are_those_of_a_cold_run(tiny_model, free_guesses, monkeypatch, kind, source):
     monkeypatch.setattr(completion, "_RESERVE_TOKENS", 8)  # so that short replies can fill the pool
+    in_place = kind in ("hybrid", "mtp") and source != "lookup"
+    planning, source = (as_on_a_gpu(), "lookup") if source == "in place" else (nullcontext(), source)
     rng, replies, model = random.Random(kind + source), [], tiny_model(kind)
     draft = DraftSettings((source,), model if source == "model" else None)
     samplings = [CHATTER] if source == "lookup" else [GREEDY, CENSORED]
-    with running(model, context=256, parallel=3, ubatch=64, draft=draft) as server:
+    with planning, running(model, context=256, parallel=3, ubatch=64, draft=draft) as server:
+        assert server.inspect(lambda scheduler: isinstance(scheduler.drafter._rollback, InPlace)) == in_place
         for _ in range(3):
             asyncio.run(play(server, rng, replies, samplings))
             if rng.random() < 0.5:
                 server.pause()
         # Together these outgrow the pool, which a recurrent model does not have.
-        long = [request(ids(100, n), sampling=samplings[-n], max_tokens=45) for n in (0, 1)]
+        long = [request(ids(115, n), sampling=samplings[-n], max_tokens=45) for n in (0, 1)]
         replies += zip([list(each.prompt.tokens) for each in long], together(server, long), strict=True)
         totals = server.service.statistics
         assert 20 < totals.right_guesses < totals.guesses - 20 and totals.cancelled

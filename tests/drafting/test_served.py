@@ -1,6 +1,7 @@
 """What drafting must not change, and what it must not reveal."""
 
 import asyncio
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from keepwarm.errors import EngineFailure
 from keepwarm.sampling.gbnf import Gbnf
 from keepwarm.scheduler import completion
 from keepwarm.settings import DraftSettings, Sampling
+from tests.drafting.support import as_on_a_gpu
 from tests.support.service import ROUNDING, ids, running
 
 LOOKUP = DraftSettings(("lookup",))
@@ -19,7 +21,9 @@ LOOKUP = DraftSettings(("lookup",))
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with running(tiny_model("hybrid"), draft=LOOKUP) as harness:
+    with ExitStack() as stack:
+        with as_on_a_gpu():
+            harness = stack.enter_context(running(tiny_model("hybrid"), draft=LOOKUP))
         yield harness
 
 
@@ -57,6 +61,14 @@ def test_a_stop_string_and_a_limit_hold_in_the_middle_of_a_draft(server, free_gu
     assert server.inspect(lambda scheduler: list(scheduler.cache.slots[0].tokens)) == text + text[:7]
     limited = server.ask(text + text[:3], constraint=forced(server, text[3:]), max_tokens=4)
     assert limited.ids == text[3:7] and limited.finished.right_guesses == limited.finished.guesses > 0
+
+
+def test_a_reply_that_ends_in_a_replayed_draft_costs_the_next_turn_only_that_draft(tiny_model, free_guesses):
+    with running(tiny_model("hybrid"), draft=LOOKUP) as server:
+        text = list(server.service.vocabulary.encode(" one two three four five six seven eight nine ten" * 2))
+        server.ask(text + text[:3], constraint=forced(server, text[3:]), max_tokens=50, stop=("eight",))
+        reply = server.ask(longer := text + text[:8])
+        assert len(text) + 3 < reply.cached < len(text) + 7 and reply.drift(server.cold(longer)) < ROUNDING
 
 
 def test_checkpoints_taken_just_after_a_rollback_restore_exactly(server, free_guesses, monkeypatch):

@@ -22,7 +22,7 @@ def fitted(gib, draft=None, cache=None, **flags):
     shape = replace(shape_of(*DENSE, settings.engine), architecture="qwen35", mtp_bytes=400 * MIB)
     for layer in shape.layers[:-1]:
         layer.state = LayerState(layer.state.row / 4, 0, 2 * MIB)
-    (shape, engine), extras, _ = plan_drafting(settings, shape)
+    (shape, engine), extras, _ = plan_drafting(settings, shape, uses_gpu=not cache)
     here = machine(gib) if cache else machine(64, card("CUDA0", gib))
     return fit(shape, here, engine, cache or settings.cache, lambda *_: None, extras)
 
@@ -63,8 +63,16 @@ def test_defaults_leave_the_cache_its_ram():
 def test_a_head_that_the_engine_would_abort_on_is_left_out(architecture, facts, parts, is_used):
     metadata = described(architecture, block_count=4, **{"nextn_predict_layers": 1, **facts})
     tensors = {f"blk.3.nextn.{part}.weight": MIB for part in ("eh_proj", "enorm", "hnorm")[:parts]}
-    plan = plan_drafting(Settings(Path("m.gguf")), shape_of(metadata, tensors, EngineSettings()))
+    shape = shape_of(metadata, tensors, EngineSettings())
+    plan = plan_drafting(Settings(Path("m.gguf")), shape, uses_gpu=False)
     assert any(extra.engine.loads_head for extra in plan.extras) == is_used
+
+
+@pytest.mark.parametrize(("uses_gpu", "depths"), [(True, [7, 3]), (False, [])])
+def test_the_lookup_alone_is_undone_in_place_only_on_a_gpu(uses_gpu, depths):
+    shape = replace(shape_of(*DENSE, EngineSettings()), architecture="qwen35")
+    plan = plan_drafting(Settings(Path("m.gguf")), shape, uses_gpu=uses_gpu)
+    assert [extra.engine.undo_depth for extra in plan.extras] == depths
 
 
 def test_a_head_that_is_named_is_made_room_for():

@@ -39,7 +39,7 @@ class DraftPlan(NamedTuple):
     file: DraftFile | None = None
 
 
-def plan_drafting(settings: Settings, shape: Shape) -> DraftPlan:
+def plan_drafting(settings: Settings, shape: Shape, *, uses_gpu: bool) -> DraftPlan:
     draft, engine = settings.draft, settings.engine
     if draft.is_off:
         return DraftPlan(Needs(shape, engine), [])
@@ -68,6 +68,9 @@ def plan_drafting(settings: Settings, shape: Shape) -> DraftPlan:
     )
     depths = dict.fromkeys((deepest, min(deepest, FORCED_GUESSES)))
     ways = [(head, depth) for head in dict.fromkeys((has_head, False)) for depth in depths] + [(has_head, 0)]
+    if not (uses_gpu or file):
+        # Undoing in place slows every step on a CPU. The lookup guesses too seldom to earn that back.
+        ways = [(head, depth) for head, depth in ways if head]
     return DraftPlan(needs(False, 0), [needs(*way) for way in dict.fromkeys(ways) if any(way)], file)
 
 

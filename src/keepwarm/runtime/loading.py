@@ -41,7 +41,8 @@ def load(settings: Settings, resources: ExitStack, projector: Projector | None =
     model_params(settings.engine)  # refuses bad flags before anything is planned from them
     shape = read_shape(settings.model, settings.engine)
     warn_of_missing_gpu(settings.engine, machine)
-    plan = plan_drafting(settings, shape)
+    uses_gpu = bool(gpus_in_use(machine.gpus, settings.engine)) and settings.engine.gpu_layers != 0
+    plan = plan_drafting(settings, shape, uses_gpu=uses_gpu)
     try:
         with ExitStack() as attempt:
             loaded = _load(settings, plan, machine, attempt)
