@@ -82,13 +82,14 @@ class Drafter:
         if not set(guessers) <= {None, *self._running}:
             costs.restart()
             self._running = [self._guessers.get(reply) if reply else None for reply in replies]
-        step = _Step(guessers, costs)
-        drafts = self._drafts(step, chunks)
+        self._step = step = _Step(guessers, costs)
+        if not any(drafts := self._drafts(step, chunks)):
+            return chunks
         started = self._clock()
         for chunk, draft in zip(chunks, drafts, strict=True):
             if draft:
                 self._rollback.prepare(chunk.sequence)
-        step.rollback_seconds, self._step = self._clock() - started, step
+        step.rollback_seconds = self._clock() - started
         return [chunk._replace(guesses=draft) for chunk, draft in zip(chunks, drafts, strict=True)]
 
     def take_back(self, chunk: Chunk, tokens: Tokens) -> int:
@@ -159,10 +160,12 @@ class Drafter:
             ]
         return drafts
 
-    def _look_up(self, step: _Step, most: int, rows: int) -> tuple[Choice, Drafts]:
+    def _look_up(self, step: _Step, most: int, rows: int) -> tuple[Choice | None, Drafts]:
         least = step.costs.least_chance
         found = [guesser.look_up(most, least) if guesser else ([], []) for guesser in step.guessers]
         chances, replays = [chances for _, chances in found], self._rollback.replays
+        if not any(chances):
+            return None, [[] for _ in found]
         if self._rollback.needs_one_length:
             choice = choose_alike(chances, step.costs, rows, replays, passes=False)
         else:

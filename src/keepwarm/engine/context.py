@@ -6,6 +6,7 @@ count after some images, are worked out here.
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -225,5 +226,11 @@ def _as_rows(pointer: Any, count: int, width: int) -> NDArray[np.float32]:
     """A view of the engine's output."""
     if not pointer:
         raise EngineFailure("the engine gave no output")
-    floats = (ctypes.c_float * (count * width)).from_address(ctypes.addressof(pointer.contents))
+    return _view(ctypes.addressof(pointer.contents), count, width)
+
+
+@lru_cache(256)
+def _view(address: int, count: int, width: int) -> NDArray[np.float32]:
+    """Remembered, since a step's rows are nearly always where the last step's were."""
+    floats = (ctypes.c_float * (count * width)).from_address(address)
     return np.frombuffer(memoryview(floats), np.float32).reshape(count, width)

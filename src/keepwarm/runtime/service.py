@@ -124,7 +124,7 @@ class Service:
         self.vocabulary.check((highest if self.projector else lowest, highest, *request.sampling.logit_bias))
         if len(self._jobs) >= self.settings.engine.parallel + self.settings.max_queue:
             raise QueueFull(f"the queue is full: {self.settings.max_queue} requests are waiting")
-        stream = Stream(request.stream, self._worker.wake)
+        stream = Stream(request.stream, self._worker.wake, lambda: len(self._jobs) > 1)
         job = Completion(request, stream, self.vocabulary, self.context, self.statistics, self._leave)
         self._jobs.add(job)
         try:

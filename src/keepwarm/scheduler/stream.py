@@ -10,17 +10,20 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.scheduler.request import Event, Finished, Progress, Token
 
 # Tokens that come faster than this are sent together: each wake-up of the loop takes a core from the engine.
+# It takes it for longer when there are several streams to write, so those rest twice as long.
 _REST_SECONDS = 0.05
 
 
 class Stream:
     """The engine never waits for a reader: events pile up here, at most a context's worth."""
 
-    def __init__(self, stream: bool, wake_engine: Callable[[], None]) -> None:
+    def __init__(
+        self, stream: bool, wake_engine: Callable[[], None], has_company: Callable[[], bool]
+    ) -> None:
         self.cancelled = False
         self.progress: Progress | None = None  # the latest
         self.progressed = 0.0  # and when it was sent
-        self._stream, self._wake_engine = stream, wake_engine
+        self._stream, self._wake_engine, self._has_company = stream, wake_engine, has_company
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
         self._error: KeepwarmError | None = None
@@ -68,8 +71,8 @@ class Stream:
     def _rest(self) -> None:
         """All streams rest until the same tick, so that one wake-up serves them."""
         self._resting = True
-        tick = round(self._loop.time() / _REST_SECONDS) + 1
-        self._loop.call_at(tick * _REST_SECONDS, self._stop_resting)
+        period = _REST_SECONDS * (2 if self._has_company() else 1)
+        self._loop.call_at((round(self._loop.time() / period) + 1) * period, self._stop_resting)
 
     def _stop_resting(self) -> None:
         self._resting = False
