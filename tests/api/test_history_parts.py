@@ -104,7 +104,7 @@ def test_media_and_text_have_separate_limits(monkeypatch):
     async def read(value, chunk):
         size, data = BodySize(20_000), json.dumps(value).encode()
         for end in range(chunk, len(data) + chunk, chunk):
-            await size.check(bytearray(data[:end]))
+            await size.check(memoryview(data)[:end])
 
     pictures = [{"url": PNG + "A/+9" * 1500}, {"data": "A/+9" * 1500}]
     for chunk in (7, 1000, 50_000):

@@ -1,6 +1,7 @@
 """From a request's bytes to a checked model. The Content-Type is not consulted: curl users omit it."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -66,14 +67,15 @@ async def read(request: Request) -> bytes:
     size.check_declared(int(request.headers.get("content-length", 0)))
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise HTTPException(415, f"Content-Encoding {encoding} is not supported: send the body uncompressed")
-    data = bytearray()
+    data = io.BytesIO()  # it gives up its bytes with no copy
     try:
         async for chunk in request.stream():
-            data += chunk
-            await size.check(data)
+            data.write(chunk)
+            with data.getbuffer() as so_far:
+                await size.check(so_far)
     except ClientDisconnect:
         raise InvalidRequest("the body was cut short") from None
-    return bytes(data)
+    return data.getvalue()
 
 
 def parse(model: type[M], data: bytes, memo_of: Callable[[str], Memo] | None = None) -> M:

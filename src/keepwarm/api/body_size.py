@@ -31,7 +31,7 @@ class BodySize:
                 f"and {self._max_media} of media (--max-media)",
             )
 
-    async def check(self, data: bytearray) -> None:
+    async def check(self, data: memoryview) -> None:
         """Takes all that has arrived so far. A body within the limit of text is never scanned."""
         if len(data) <= limits.BODY_BYTES:
             return
@@ -44,7 +44,7 @@ class BodySize:
         if self._media > self._max_media:
             raise HTTPException(413, f"the body's media is larger than {self._max_media} bytes (--max-media)")
 
-    def _scan(self, data: bytearray, end: int) -> None:
+    def _scan(self, data: memoryview, end: int) -> None:
         while self._scanned < end:
             if self._in_media:
                 run = _BASE64.match(data, self._scanned, end)

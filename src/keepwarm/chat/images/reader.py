@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from blake3 import blake3
+
 from keepwarm.cancellation import stop_if_cancelled
 from keepwarm.chat.conversation import Conversation, Media, Message, Picture
 from keepwarm.chat.images import sources
@@ -87,7 +89,8 @@ class ImageReader:
 
     def _facts(self, data: str) -> tuple[str, int, int]:
         """The file's digest and its size. Damage shows only in decoding, so each file is decoded once."""
-        key = hashlib.sha256(data.encode("utf-8", "replace")).hexdigest()
+        # Every turn hashes every image, and on many CPUs SHA-256 would take ten times as long.
+        key = blake3(data.encode("utf-8", "replace")).hexdigest()
         if not (known := self._shelf.get("image", key)):
             try:
                 size, pixels = decode(file := file_of(data))

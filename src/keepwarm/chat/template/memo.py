@@ -5,7 +5,6 @@ reply would show that another client had sent the same text, and /cache/clear wo
 """
 
 import gc
-import hashlib
 import marshal
 import sys
 import threading
@@ -13,6 +12,8 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
+
+from blake3 import blake3
 
 CAPACITY_BYTES = 32 * 2**20  # for each kind, so that cheap results never push out the tokens
 _ENTRY_BYTES = 400  # the table's own cost
@@ -102,7 +103,7 @@ def fingerprint(data: Any) -> bytes:
 
     Raises ValueError for anything but Python's plain data.
     """
-    return hashlib.sha256(marshal.dumps(data, 2)).digest()  # later versions also record what is shared
+    return blake3(marshal.dumps(data, 2)).digest()  # later versions also record what is shared
 
 
 def footprint(*objects: Any) -> int:
