@@ -1,4 +1,4 @@
-"""The threads that parse, render and tokenise, so that the event loop never does."""
+"""The threads that parse, render and tokenise, so that the event loop is not held up."""
 
 import asyncio
 import logging
@@ -49,6 +49,12 @@ class Workers:
         finally:
             cancelled.set()
         raise ShuttingDown("the server is shutting down")
+
+    def run_here(self, work: Callable[[], T]) -> T:
+        """For work that is too brief for a thread. It too must not use a model that has been freed."""
+        if self._closed:
+            raise ShuttingDown("the server is shutting down")
+        return work()
 
     def start(self, size: int, work: Callable[[], None]) -> None:
         """For work whose result nobody waits for."""
