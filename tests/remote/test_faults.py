@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import threading
 
 import pytest
 
@@ -9,7 +10,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.remote import offers
 from keepwarm.remote.bucket import ObjectBucket, Unreachable
 from tests.remote.support import HEAD, chat, files, finish_uploads, machine
-from tests.support.service import ROUNDING, request
+from tests.support.service import ROUNDING, collect, request
 
 PROMPT = chat((300, 1))
 
@@ -130,6 +131,33 @@ def test_a_client_that_hangs_up_stops_its_load_and_others_are_served_meanwhile(c
 
     asyncio.run(give_up())
     case.server.assert_at_rest()
+
+
+@pytest.mark.parametrize("ending", ["arrives", "fails"])
+def test_reads_count_against_ram_until_they_end(case, monkeypatch, ending):
+    def borrowed():
+        return case.server.inspect(lambda scheduler: scheduler.cache._tiers._lent)
+
+    async def held_back(*arguments):
+        while not gate.is_set():
+            await asyncio.sleep(0.005)
+        await read_into(*arguments)
+
+    async def play():
+        stream = case.server.service.submit(request(PROMPT, namespace=case.namespace))
+        while not borrowed():
+            await asyncio.sleep(0.005)
+        sizes = [path.stat().st_size for path in files(case.shared, "pieces")]
+        assert borrowed() == sum(sizes) - max(sizes, key=sizes.count)  # less the head's own checkpoint
+        if ending == "fails":
+            case.server.inspect(lambda scheduler: scheduler.abort(KeepwarmError("lost"), trusted=False))
+        gate.set()
+        await asyncio.gather(collect(stream), return_exceptions=ending == "fails")
+
+    gate, read_into = threading.Event(), ObjectBucket.read_into
+    monkeypatch.setattr(ObjectBucket, "read_into", held_back)
+    asyncio.run(play())
+    assert borrowed() == 0
 
 
 def test_a_full_store_is_still_read_and_a_stop_does_not_wait_for_it(case, tiny_model, monkeypatch, caplog):

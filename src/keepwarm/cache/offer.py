@@ -1,4 +1,4 @@
-"""State that other machines have shared. It is in no tree and no budget: it goes straight into a slot."""
+"""State that other machines have shared. It is in no tree: it goes straight into a slot."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

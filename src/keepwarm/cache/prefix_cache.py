@@ -347,6 +347,7 @@ class PrefixCache:
             self._retention.visit(lease.slot.node, lease.visit)
 
     def _end(self, lease: Lease) -> None:
+        self._restorer.stop_reading(lease)
         self._tiers.release(lease.held)
         lease.slot.busy, lease.slot.reserved = False, 0
         lease.slot.restart_saving()

@@ -1,6 +1,6 @@
 """Reading a plan's remote state, ahead of its loading as far as RAM's budget has room."""
 
-from weakref import WeakSet
+from concurrent.futures import Future
 
 from keepwarm.cache.lease import Lease
 from keepwarm.cache.offer import RemoteBlob
@@ -15,19 +15,18 @@ _AHEAD_BYTES = 256 * MIB
 class Fetcher:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
-        self._leases = WeakSet[Lease]()
+        self._borrowed: dict[Future[State], int] = {}  # the bytes of RAM's budget that each read has
 
     def read_ahead(self, lease: Lease) -> None:
         """The next load is read even if RAM is full, since it passes straight on to the engine."""
-        ram = self._tiers.ram
-        room = min(ram.limit - ram.used - self._tiers.leaving, _AHEAD_BYTES)
-        room -= sum(blob.size for each in self._leases for blob in each.reads)
         for blob in _remote_loads(lease):
-            if blob not in lease.reads:
-                if blob.size > room and blob is not lease.loads[0].blob:
-                    return
-                lease.reads[blob], room = blob.read(), room - blob.size
-                self._leases.add(lease)
+            if blob in lease.reads:
+                continue
+            if not (has_room := self._has_room(blob.size)) and blob is not lease.loads[0].blob:
+                return
+            lease.reads[blob] = read = blob.read()
+            if has_room and self._tiers.lend(blob.size):
+                self._borrowed[read] = blob.size
 
     def state(self, lease: Lease, blob: RemoteBlob) -> State | None:
         """None if it has not arrived. Raises Unreadable if it will not, or not in time."""
@@ -41,14 +40,25 @@ class Fetcher:
                 raise Unreadable
             return None
         try:
-            return lease.reads.pop(blob).result()
+            return self._take(lease, blob).result()
         except Damaged:
             account.damaged = max(account.damaged, offer.position)
             raise
 
     def stop(self, lease: Lease) -> None:
         for blob in [blob for blob in lease.reads if isinstance(blob, RemoteBlob)]:
-            lease.reads.pop(blob).cancel()
+            self._take(lease, blob).cancel()
+
+    def _has_room(self, size: int) -> bool:
+        """Nothing is evicted for a read."""
+        ram = self._tiers.ram
+        free = ram.limit - ram.used - self._tiers.leaving
+        return size <= min(free, _AHEAD_BYTES - sum(self._borrowed.values()))
+
+    def _take(self, lease: Lease, blob: RemoteBlob) -> Future[State]:
+        read = lease.reads.pop(blob)
+        self._tiers.take_back(self._borrowed.pop(read, 0))
+        return read
 
 
 def _remote_loads(lease: Lease) -> list[RemoteBlob]:

@@ -80,7 +80,7 @@ class Restorer:
         """Take out the rows of a restore, or of an image's span, that will not be finished."""
         if not (lease.loads or lease.begun):
             return
-        self._fetcher.stop(lease)
+        self.stop_reading(lease)
         lease.loads.clear()
         lease.begun = 0
         try:
@@ -88,6 +88,9 @@ class Restorer:
         except EngineFailure:
             self._saver.wipe(lease.slot)
         lease.slot.live = self._rewinding.is_whole(lease.position)
+
+    def stop_reading(self, lease: Lease) -> None:
+        self._fetcher.stop(lease)
 
     def _settle(self, lease: Lease) -> None:
         try:
