@@ -89,5 +89,5 @@ def test_another_build_uses_the_state_only_if_it_passes_the_witness(tiny_model, 
         assert bool(server.ask(chat(FIRST), namespace="key:a/").cached) == passes
     with machine(tiny_model("hybrid"), shared):
         assert len(tried) == (1 if passes else 2)  # a pass is remembered
-    (ours,) = shared.rglob("witnesses/*/other")
+    (ours,) = shared.rglob("witnesses/*/other." + "?" * 16)
     assert ours.read_bytes().endswith(tried[0])

@@ -26,9 +26,9 @@ class Found(NamedTuple):
 class Catalogue:
     """Any call may raise Unreachable."""
 
-    def __init__(self, bucket: Bucket, identity: bytes, build: str, trusted: Container[str]) -> None:
-        """`trusted` are the builds whose state this engine can use."""
-        self._bucket, self._identity, self._build, self._trusted = bucket, identity, build, trusted
+    def __init__(self, bucket: Bucket, identity: bytes, maker: str, trusted: Container[str]) -> None:
+        """`trusted` are the makers whose state this engine can use."""
+        self._bucket, self._identity, self._maker, self._trusted = bucket, identity, maker, trusted
 
     async def find(self, namespace: str, tokens: Tokens, beyond: int = 0) -> Found | None:
         """The deepest manifest of these tokens, if it is past `beyond`.
@@ -58,7 +58,7 @@ class Catalogue:
         async def send(blob: Blob, start: int) -> Piece:
             nonlocal sent
             state = await read(blob)
-            piece = Piece(start, blob.end, blob.size, checksum(state), self._build, names.digest(start))
+            piece = Piece(start, blob.end, blob.size, checksum(state), self._maker, names.digest(start))
             await self._bucket.put(names.piece(piece), state)
             sent += blob.size
             return piece
@@ -71,7 +71,7 @@ class Catalogue:
             rows += [await send(load.blob, load.start) for load in added]
         starts = {**dict.fromkeys(load.end for load in added if stored.starts_anywhere), **stored.starts}
         for position, blob in sorted(starts.items()):
-            path = names.manifest(position, self._build)
+            path = names.manifest(position, self._maker)
             if position > reach or not await self._is_fresh(path, since):
                 checkpoint = await send(blob, position) if blob else None
                 manifest = Manifest(position, [piece for piece in rows if piece.start < position], checkpoint)
@@ -110,7 +110,7 @@ class Catalogue:
             except Damaged:
                 await discard(self._bucket, [path])
                 return None
-            return manifest if all(piece.build in self._trusted for piece in manifest.pieces) else None
+            return manifest if all(piece.maker in self._trusted for piece in manifest.pieces) else None
         return None
 
 

@@ -20,7 +20,7 @@ from keepwarm.store.record import Damaged
 
 FORMAT_VERSION = 1
 ROOT = f"keepwarm-remote-{FORMAT_VERSION}"
-STATE = "state"
+STATE, WITNESSES = "state", "witnesses"
 BLOCK_TOKENS = 1024
 _MANIFEST_NAME = re.compile(r"(\d{10})-([0-9a-f]{32})-([\w.]+)")
 
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     end: int  # of all that it holds, which may be more than a manifest uses; a checkpoint's is its start
     size: int
     checksum: str
-    build: str  # of the engine that made it
+    maker: str
     prefix: str  # the digest of the tokens before `start`
 
     @property
@@ -81,8 +81,8 @@ class Names:
     def block(self, index: int) -> str:
         return f"{self.folder}/manifests/{self._blocks[index].hexdigest()}"
 
-    def manifest(self, position: int, build: str) -> str:
-        return f"{self.block(position // BLOCK_TOKENS)}/{position:010}-{self.digest(position)}-{build}"
+    def manifest(self, position: int, maker: str) -> str:
+        return f"{self.block(position // BLOCK_TOKENS)}/{position:010}-{self.digest(position)}-{maker}"
 
     def piece(self, piece: Piece) -> str:
         return f"{self.folder}/pieces/{piece.name}"
@@ -118,4 +118,4 @@ def checksum(state: State) -> str:
 
 
 def witness_folder(identity: bytes) -> str:
-    return f"witnesses/{identity.hex()}"
+    return f"{WITNESSES}/{identity.hex()}"

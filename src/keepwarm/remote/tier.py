@@ -50,14 +50,14 @@ class Remote:
         assert settings.url
         self.link, self.first_pace = Link(settings.url), pace
         self._settings, self._witnesses, self._bucket = settings, witnesses, ObjectBucket(settings.url)
-        self._catalogue = Catalogue(self._bucket, identity, witnesses.build, witnesses.trusted)
+        self._catalogue = Catalogue(self._bucket, identity, witnesses.maker, witnesses.trusted)
         self._downloads = Downloads(self._bucket, self.link)
         self._uploads = Uploads(settings, self._bucket, self._catalogue, self.link, disk)
         self._loop = asyncio.new_event_loop()
         self._answered, self._settled = threading.Event(), threading.Event()
 
     def start(self, wake: Callable[[], None]) -> None:
-        """If the store answers soon, this waits until other builds' witnesses have been tried.
+        """If the store answers soon, this waits until other makers' witnesses have been tried.
 
         `wake` is called, from the tier's thread, when an offer or a piece has arrived.
         """
@@ -142,7 +142,9 @@ class Remote:
                 self.link.answered(time.monotonic() - began)
                 self._answered.set()
                 with suppress(Unreachable):  # it is tried again next time
-                    await self._witnesses.settle(self._bucket, listed)
+                    await self._witnesses.settle(
+                        self._bucket, listed, time.time() - self._settings.expiry / 2
+                    )
             finally:
                 self._settled.set()
             await asyncio.sleep(_PROBE_SECONDS_WHEN_DOWN)

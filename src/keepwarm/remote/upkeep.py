@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.remote.bucket import Bucket, ObjectBucket, Unreachable
-from keepwarm.remote.layout import STATE, namespace_of
+from keepwarm.remote.layout import STATE, WITNESSES, namespace_of
 from keepwarm.remote.stored import Stored
 from keepwarm.settings import RemoteSettings
 
@@ -31,7 +31,9 @@ async def sweep(bucket: Bucket, settings: RemoteSettings, now: float) -> Swept:
     objects = [each async for page in bucket.pages(STATE) for each in page]
     objects.sort(key=lambda each: each.written, reverse=True)
     size, limit = sum(each.size for each in objects), settings.size * (1 - 1 / SWEEPS_PER_CAP)
-    unwanted = []
+    # A witness must outlast the state that it vouches for.
+    witnesses = [each async for page in bucket.pages(WITNESSES) for each in page]
+    unwanted = [each.path for each in witnesses if each.written < now - 2 * settings.expiry]
     while objects and (size > limit or objects[-1].written < now - settings.expiry):
         size -= objects[-1].size
         unwanted.append(objects.pop().path)

@@ -47,7 +47,7 @@ def open_remote(
         except (ChildFailed, OSError):  # the machine may have no room for another process
             return False
 
-    # Unlike the disk's identity, this one names no build: each piece says which made it.
+    # Unlike the disk's identity, this one names no build: each piece names its maker.
     identity = state_identity(weights, settings.engine, state_format("remote", kind))
     log.info("remote cache: %s, up to %s", settings.remote.url, readable_size(settings.remote.size))
     remote = Remote(settings.remote, identity, Witnesses(identity, build_id(), witness, passes), store, pace)
