@@ -13,8 +13,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from keepwarm.cluster.fleet import SILENCE_SECONDS
+from keepwarm.cluster.updates import PERIOD_SECONDS
 from tests.api.support import CHAT, GENERATING, asking, counts, events, send, words
-from tests.support.server import serve
+from tests.support.server import serve, until
 
 KEY, OTHER_KEY = "first-secret-key", "second-secret-key"
 REPLICA = "x-keepwarm-replica"
@@ -26,14 +28,6 @@ def server(tiny_model):
     with serve(tiny_model("hybrid"), *flags, command="cluster") as running:
         running.client.headers["x-api-key"] = KEY
         yield running
-
-
-def until(condition):
-    deadline = time.monotonic() + 90
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def descendants(server):
@@ -149,6 +143,19 @@ def test_killing_a_replica_under_load_loses_nothing_that_had_not_begun(server):
     response = server.client.post(CHAT, json=keepsake)
     assert response.headers[REPLICA] == home
     assert response.json()["cache"]["sources"]["disk"] > 500
+
+
+def test_a_death_between_two_updates_is_noticed(server):
+    ingress, victim = psutil.Process(server.process.pid), titled(server, ":replica-0")
+    deaths = server.log.count("replica 0 is down")
+    ingress.suspend()  # so the replica answers the open call, and dies before the next
+    try:
+        time.sleep(1.3 * PERIOD_SECONDS)
+        victim.kill()
+    finally:
+        ingress.resume()
+    until(lambda: server.log.count("replica 0 is down") > deaths, SILENCE_SECONDS - 3 * PERIOD_SECONDS)
+    until(lambda: all(replica["up"] for replica in replicas(server)))
 
 
 def test_sighup_and_sigterm_leave_nothing_behind(server):

@@ -8,7 +8,7 @@ import httpx
 from keepwarm.cluster import updates
 from keepwarm.cluster.fleet import Fleet
 from keepwarm.cluster.ingress import PromptReader, create_ingress
-from keepwarm.cluster.link import Departed
+from keepwarm.cluster.link import LEAVING_SECONDS, Departed
 from keepwarm.cluster.replica import Replica
 from keepwarm.cluster.updates import LogLines
 from tests.api.support import CHAT, words
@@ -69,7 +69,10 @@ def test_a_newcomer_has_the_head_and_takes_over_from_one_that_leaves(tiny_model,
         turn = {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}
         replica, cache = await ask(question, *turn)
         assert replica == "1" and 300 <= cache["sources"]["remote"] < 400 and cache["evaluated"] < 30
-        assert (await client.post("/cache/clear")).is_success and not fleet.heads.popular()
+        refused = await client.post("/cache/clear")
+        assert refused.status_code == 503 and "is leaving" in refused.text and not fleet.heads.popular()
+        fleet._gone_at -= LEAVING_SECONDS
+        assert (await client.post("/cache/clear")).is_success
 
     with ExitStack() as stack:
         asyncio.run(

@@ -2,7 +2,7 @@
 
     python -m tests.support.network python -m tests.cluster.two_nodes [failover] [scaling]
 
-- failover: agents take turns on three replicas, and the busiest is killed halfway.
+- failover: agents take turns on three replicas, and a busy one is killed halfway.
 - scaling: a queue brings a second replica, on the other node, and it leaves again.
 
 The agents are made up, unless --conversations names recorded ones, as for `benchmarks.cluster`.
@@ -58,6 +58,13 @@ def kill(number):
     raise AssertionError(f"replica {number} was not found")
 
 
+def victim(homes, machines):
+    """Ray places the replicas. An idle neighbour would take over, and no work would change machine."""
+    load = Counter(homes.values())
+    spare = {machine for replica, machine in enumerate(machines) if replica not in load}
+    return max(load, key=lambda replica: (machines[replica] not in spare, load[replica]))
+
+
 def failover(cluster, model, turns):
     reader = PromptReader(Settings(model))
     prompts = [reader.query(Call("POST", CHAT, json.dumps(body).encode())).prompt.tokens for _, body in turns]
@@ -65,24 +72,32 @@ def failover(cluster, model, turns):
     floor = sum(max(len(tokens) - length, 1) for tokens, length in zip(prompts, known, strict=True))
     head = min(common_prefix(prompts[0], tokens) for tokens in prompts)
     evaluated, homes, sources, causes, moved = 0, {}, Counter(), Counter(), 0
+    orphans = set()
+    copies = {}  # of the head: a replica may get its first request before another has uploaded that
     with cluster("--replicas", 3) as server:
         machines = [replica["machine"] for replica in replicas(server)]
         assert set(machines) == {"head", "worker"}, machines
         for turn, (number, body) in enumerate(turns):
             if turn == len(turns) // 2:
-                kill(Counter(homes.values()).most_common(1)[0][0])
+                kill(dead := victim(homes, machines))
+                orphans = {chat for chat, home in homes.items() if home == dead}
             reply = server.client.post(CHAT, json=body).raise_for_status()
             cache, replica = reply.json()["cache"], int(reply.headers[REPLICA])
-            moved += machines[homes.get(number, replica)] != machines[replica]
+            if number in orphans:
+                orphans.remove(number)
+                moved += machines[dead] != machines[replica]
+                assert cache["restored"] > head + 100, cache  # its own history too
             evaluated, homes[number] = evaluated + cache["evaluated"], replica
+            copies.setdefault(replica, max(head - cache["restored"], 0) if turn else 0)
             sources.update(cache["sources"])
             causes.update(cache["causes"])
         print(*(line for line in server.log.splitlines() if "remote cache" in line), sep="\n")
         assert "is down" in server.log
     print(f"failover: {len(turns)} requests on {machines}; floor {floor:,}, shared head {head:,}")
     print(f"  evaluated {evaluated:,} ({evaluated / floor:.3f} x floor); restored {dict(sources)}")
-    print(f"  {moved} times a conversation changed machine; causes {dict(causes)}", flush=True)
-    assert evaluated <= 1.1 * floor and sources["remote"] > 2 * head and moved
+    print(f"  {sum(copies.values()):,} of those evaluated are further copies of the head")
+    print(f"  {moved} of the dead replica's conversations changed machine; causes {dict(causes)}", flush=True)
+    assert evaluated - sum(copies.values()) <= 1.1 * floor and sources["remote"] > 2 * head and moved
 
 
 def scaling(cluster, model, turns):

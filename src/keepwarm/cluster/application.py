@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp
 
-from keepwarm.cluster.deployments import UNLIMITED, ServeLink, on_engine, replica_deployment
+from keepwarm.cluster.deployments import UNLIMITED, FixedLink, on_engine, replica_deployment
 from keepwarm.cluster.fleet import Fleet
 from keepwarm.cluster.ingress import PromptReader, create_ingress
 from keepwarm.cluster.local_ray import confine_replica
@@ -27,7 +27,7 @@ def fleet_of(spec: ClusterSpec, handles: Sequence[Any]) -> Fleet:
     """`handles` are those of `replica_deployments`."""
     if spec.scaling:
         return Fleet([], ServePool(handles[0]), spec.scaling.fewest)
-    return Fleet([ServeLink(handle) for handle in handles])
+    return Fleet([FixedLink(handle) for handle in handles])
 
 
 class ServeIngress:

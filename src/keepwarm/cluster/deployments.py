@@ -16,11 +16,11 @@ from ray.serve.exceptions import RayServeException
 
 from keepwarm.builds.folders import ENGINE_VARIABLE
 from keepwarm.cache.plan import Query
-from keepwarm.cluster.link import Cursor, Departed, Update
+from keepwarm.cluster.link import LEAVING_SECONDS, Cursor, Departed, Update
 from keepwarm.cluster.local_ray import confine_replica
 from keepwarm.cluster.replica import Replica
 from keepwarm.cluster.spec import ClusterSpec
-from keepwarm.cluster.updates import LogLines
+from keepwarm.cluster.updates import PERIOD_SECONDS, LogLines
 from keepwarm.gateway.calls import Call, ReplyPart
 from keepwarm.gateway.upstreams import UpstreamLost
 from keepwarm.runtime.service import Service
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 UNLIMITED = 1_000_000  # a replica orders and bounds its own queue
+_LINGER_SECONDS = 3 * PERIOD_SECONDS  # longer than an update takes
 
 
 class ServeReplica(Replica):
@@ -47,6 +48,9 @@ class ServeReplica(Replica):
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
             await self.close()
+
+    async def linger(self) -> None:
+        await asyncio.sleep(_LINGER_SECONDS)
 
 
 class ServeLink:
@@ -95,6 +99,38 @@ class ServeLink:
                 raise
 
 
+class FixedLink(ServeLink):
+    """The link to a replica that is a deployment of its own.
+
+    Serve fails the calls that are open when it dies, but holds later ones until it restarts. So that a death
+    between two updates is seen too, each goes out with a call that stays open into the next.
+    """
+
+    _lingering: asyncio.Task[bool] | None = None
+
+    async def next_update(self, cursor: Cursor | None) -> Update:
+        update = asyncio.create_task(super().next_update(cursor))
+        earlier, self._lingering = self._lingering, asyncio.create_task(self._dies_soon())
+        try:
+            if earlier:
+                await asyncio.wait([update, earlier], return_when=asyncio.FIRST_COMPLETED)
+                if not update.done() and earlier.result():
+                    raise UpstreamLost
+            return await update
+        except BaseException:
+            update.cancel()
+            self._lingering.cancel()
+            self._lingering = None
+            raise
+
+    async def _dies_soon(self) -> bool:
+        try:
+            await self._call("linger")
+        except UpstreamLost:
+            return True
+        return False
+
+
 @contextmanager
 def _as_loss() -> Iterator[None]:
     try:
@@ -119,7 +155,7 @@ def deployment_options(spec: ClusterSpec) -> dict[str, Any]:
         "health_check_period_s": 2,
         "health_check_timeout_s": 120,  # it waits for the batch under way
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": 120,  # requests end, and the cache is written to disk and uploaded
+        "graceful_shutdown_timeout_s": LEAVING_SECONDS,
         "logging_config": QUIET,
     }
 

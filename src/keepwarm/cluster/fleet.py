@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections.abc import AsyncGenerator, Collection, Coroutine, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
 from keepwarm.cluster.heads import Heads
-from keepwarm.cluster.link import Cursor, Departed, Link, Pool, Update
+from keepwarm.cluster.link import LEAVING_SECONDS, Cursor, Departed, Link, Pool, Update
 from keepwarm.errors import ShuttingDown
 from keepwarm.gateway.calls import Call, ReplyPart
 from keepwarm.gateway.upstreams import Upstream, UpstreamLost
@@ -43,10 +45,17 @@ class Fleet:
         self._followers: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._draining = False
+        self._gone_at = -math.inf  # when the last replica to leave will have stopped
 
     @property
     def up(self) -> list[int]:
         return [index for index, member in self.members.items() if member.up]
+
+    def unreachable_writer(self) -> str | None:
+        """Why a clear would be incomplete just now, if it would."""
+        if (seconds := self._gone_at - time.monotonic()) <= 0:
+            return None
+        return f"a replica that is leaving may still store prompts: try again in {math.ceil(seconds)} s"
 
     def start(self) -> None:
         for index in self.members:
@@ -121,6 +130,7 @@ class Fleet:
     async def _follow(self, index: int) -> None:
         member, standing = self.members[index], self.router.standings[index]
         cursor: Cursor | None = None
+        may_warm = True
         while self.members.get(index) is member:
             settled = len(standing.ended)
             try:
@@ -128,23 +138,31 @@ class Fleet:
                     update = await member.link.next_update(cursor)
             except (UpstreamLost, TimeoutError) as error:
                 self._lose(index, member, error)
+                may_warm = True
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if self.members.get(index) is not member:
                 return
             self._learn(index, update, settled if update.fresh else 0)
             if not member.up:
-                await self._warm(member)
+                if may_warm and not await self._warm(member):
+                    may_warm = False  # it may have died; if it answers again, it can serve cold
+                    continue
                 if cursor or self._pool:
                     log.info("replica %d %s", index, "is back" if cursor else "has joined")
                 member.up, member.machine = True, update.machine
                 self._changed.set()
             cursor = update.cursor
 
-    async def _warm(self, member: Member) -> None:
+    async def _warm(self, member: Member) -> bool:
+        """False if the call failed."""
         if heads := self.heads.popular():
-            with suppress(UpstreamLost, TimeoutError):
-                await asyncio.wait_for(member.link.warm(heads), _WARMING_SECONDS)
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(member.link.warm(heads), _WARMING_SECONDS)
+            except UpstreamLost:
+                return False
+        return True
 
     def _learn(self, index: int, update: Update, settled: int) -> None:
         if update.whole:
@@ -159,6 +177,7 @@ class Fleet:
             if self.members.get(index) is member:
                 log.info("replica %d has left", index)
                 del self.members[index]
+                self._gone_at = time.monotonic() + LEAVING_SECONDS
                 self.router.forget(index)
             member.up = False
             return

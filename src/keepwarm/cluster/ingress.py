@@ -64,7 +64,7 @@ def create_ingress(reader: PromptReader, fleet: Fleet) -> FastAPI:
         reader.forget(chosen)
         fleet.heads.forget(chosen)
 
-    add_merged_routes(app, fleet, refusals, forget)
+    add_merged_routes(app, fleet, refusals, forget, fleet.unreachable_writer)
 
     @app.api_route("/{path:path}", methods=METHODS)
     async def relay(request: Request) -> Response:

@@ -9,6 +9,8 @@ from keepwarm.gateway.calls import Call, ReplyPart
 from keepwarm.gateway.upstreams import UpstreamLost
 from keepwarm.routing.shared import Shared
 
+LEAVING_SECONDS = 120  # for a replica to end its requests, write its cache to disk and upload it
+
 
 class Departed(UpstreamLost):
     """A pool no longer has this replica. If it is alive, it finishes the calls that it has."""

@@ -56,7 +56,7 @@ class Updates:
     async def since(self, cursor: Cursor | None) -> Update:
         """Every call but the first waits for a period before it answers.
 
-        So the ingress always has a call open, and learns at once when the replica dies.
+        So the ingress has a call open, and learns at once when the replica dies.
         """
         if cursor and cursor.run_id == self._cursor.run_id:
             await asyncio.sleep(PERIOD_SECONDS)

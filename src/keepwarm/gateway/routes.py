@@ -29,8 +29,12 @@ def add_merged_routes(
     upstreams: Upstreams[Label],
     refusals: Refusals,
     forget: Callable[[Callable[[str], bool]], None] | None = None,
+    unreachable_writer: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """`refusals` are the gateway's own. If it renders prompts, `forget` clears what it holds of them."""
+    """`refusals` are the gateway's own. If it renders prompts, `forget` clears what it holds of them.
+
+    `unreachable_writer` names anything that a clear cannot reach, but that may still store prompts.
+    """
     none_running = f"no {upstreams.noun} is running"
 
     @app.get("/health")
@@ -70,15 +74,23 @@ def add_merged_routes(
 
     @app.post("/cache/pin")
     @app.post("/cache/unpin")
-    @app.post("/cache/clear")
     async def everywhere(request: Request) -> Response:
         call = await read_call(request)
-        if call.path == "/cache/clear":
-            chosen = await namespaces_to_clear(request, call.body)
-            refusals.forget(call.owner)
-            if forget:
-                forget(chosen)
         return _verdict(upstreams, call, await _ask_all(upstreams, call))
+
+    @app.post("/cache/clear")
+    async def clear(request: Request) -> Response:
+        call = await read_call(request)
+        chosen = await namespaces_to_clear(request, call.body)
+        refusals.forget(call.owner)
+        if forget:
+            forget(chosen)
+        # It may finish during the clear, after its namespace has been emptied.
+        earlier = unreachable_writer()
+        replies = await _ask_all(upstreams, call)
+        if writer := unreachable_writer() or earlier:
+            return Failure(503, writer).response(call.path)
+        return _verdict(upstreams, call, replies)
 
 
 async def read_call(request: Request) -> Call:
