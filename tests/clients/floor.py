@@ -42,7 +42,8 @@ def _texts(entry, tools):
     results = [text for part in content if part["type"] == "tool_result" for text in _texts(part, tools)]
     said = [part["text"] for part in content if "text" in part]
     said += [_declaration(part["tool_name"], tools) for part in content if part["type"] == "tool_reference"]
-    return results + (["\n".join(said)] if said else [])
+    has_picture = any("image" in part["type"] for part in content)  # alone, it still has its framing
+    return results + (["\n".join(said)] if said or has_picture else [])
 
 
 def _declaration(name, tools):
