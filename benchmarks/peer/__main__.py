@@ -7,19 +7,21 @@ import random
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.peer.contender import OURS, USUAL, Contender, contenders
 from benchmarks.peer.generation import GENERATION
+from benchmarks.peer.rates import RATES, Figures
 from benchmarks.peer.workloads import CACHING, Inputs, Workload
 from keepwarm.models.hub import fetch_model
 from tests.support.models import BUILD, SMOLLM2, random_model
 
-WORKLOADS = CACHING | GENERATION
+IN_TURNS = CACHING | GENERATION
+WORKLOADS = [*IN_TURNS, *RATES]
 Samples = dict[str, dict[str, list[float]]]  # by figure, then by contender
 
 
@@ -49,8 +51,9 @@ def main() -> None:
             print(f"{name}: skipped, since it needs --conversations", file=sys.stderr)
             continue
         work = f"{name} {args.conversations.name.split('.')[0]}" if name == "turns" else name
+        play = RATES.get(name) or partial(take_turns, IN_TURNS[name])
         for _ in range(args.rounds):
-            for server, figure, value in take_turns(WORKLOADS[name], servers, inputs):
+            for server, figure, value in play(servers, inputs):
                 print(f"{name}, {server}: {figure}: {value:.5g}", file=sys.stderr)
                 samples[f"{work}: {figure}"][server].append(value)
             if args.json:
@@ -58,9 +61,7 @@ def main() -> None:
     print_table(samples, [server.name for server in servers])
 
 
-def take_turns(
-    workload: Workload, servers: list[Contender], inputs: Inputs
-) -> Iterator[tuple[str, str, float]]:
+def take_turns(workload: Workload, servers: list[Contender], inputs: Inputs) -> Figures:
     """The servers alternate step by step, so a machine whose speed drifts treats them alike."""
     with ExitStack() as stack:
         runs = [(server, stack.enter_context(closing(workload(server, inputs)))) for server in servers]

@@ -64,12 +64,14 @@ class Contender:
 
 def contenders(peer: Path, threads: int) -> list[Contender]:
     common = ["-t", str(threads)]
+    # With these F16 models the flag only leaves out AMX, as keepwarm does, so both run the same kernels.
+    theirs = [str(peer), *common, "--no-repack"]
     return [
         Contender(OURS, ours := [sys.executable, "-m", "keepwarm", "serve", *common]),
         Contender("keepwarm plain", [*ours, "--spec-type", "none"]),
-        Contender("llama-server", [str(peer), *common]),
-        Contender("llama-server -sps 0", [str(peer), *common, "-sps", "0"]),
-        Contender("llama-server tuned", [str(peer), *common, *TUNED.split()]),
+        Contender("llama-server", theirs),
+        Contender("llama-server -sps 0", [*theirs, "-sps", "0"]),
+        Contender("llama-server tuned", [*theirs, *TUNED.split()]),
     ]
 
 

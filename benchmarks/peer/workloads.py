@@ -25,7 +25,6 @@ SMOLLM2_TOKEN_BYTES = 30 * 2 * 192 * 2  # layers, keys and values, width, f16
 TIGHT_MIB = 84  # hybrid-small's rows for 30,000 tokens and 40 checkpoints: each distinct token once
 PAUSE_SECONDS = 10
 REPEATS = 5  # the scale of the workloads that take many samples from one process
-REPLY_TOKENS = 100
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
 
 
@@ -115,33 +114,11 @@ def restart(contender: Contender, inputs: Inputs) -> Steps:
             yield {name: seconds}
 
 
-def prefill(contender: Contender, model: Path) -> Steps:
-    """Cold prompts of about 1,400 tokens, as the client sees them."""
-    with contender.serve(model, context=8192) as server:
-        chat(server, [say("user", 100, "warm-up")])
-        for repeat in range(REPEATS):
-            for name, messages in cold_prompts(repeat):
-                reply, seconds = chat(server, messages)
-                yield {f"{name}, tokens/s": reply["timings"]["prompt_n"] / seconds}
-
-
 def cold_prompts(seed: object) -> list[tuple[str, list[Json]]]:
     return [
         ("one long message", [say("system", 3, ("long", seed)), say("user", 1400, seed)]),
         ("200 short messages", [say("system", 3, ("short", seed)), *turns(100, 2, seed)[:-1]]),
     ]
-
-
-def decode(contender: Contender, model: Path) -> Steps:
-    """Streamed replies with default sampling, as the client sees them."""
-    with contender.serve(model, context=8192, slots=4) as server, ThreadPoolExecutor(4) as pool:
-        chat(server, [say("user", 100, "warm-up")])
-        for repeat in range(2 * REPEATS):
-            for name, streams in (("1 stream", 1), ("4 streams", 4)):
-                replies = [stream(server, (repeat, streams, seed), REPLY_TOKENS) for seed in range(streams)]
-                started = time.perf_counter()
-                list(pool.map(list, replies))
-                yield {f"{name}, tokens/s": streams * REPLY_TOKENS / (time.perf_counter() - started)}
 
 
 def stream(server: Server, seed: object, count: int) -> Iterator[str]:
@@ -260,10 +237,6 @@ CACHING: dict[str, Workload] = {
     "fan-out": fan_out,
     "after-pause": after_pause,
     "restart": restart,
-    "prefill-smollm2": lambda contender, inputs: prefill(contender, inputs.smollm2),
-    "prefill-hybrid": lambda contender, inputs: prefill(contender, inputs.hybrid_small),
-    "decode-smollm2": lambda contender, inputs: decode(contender, inputs.smollm2),
-    "decode-hybrid": lambda contender, inputs: decode(contender, inputs.hybrid_small),
     "checkpoint-cost": checkpoint_cost,
     "cache-bytes": cache_bytes,
     "warm-chat": warm_chat,
